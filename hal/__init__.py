@@ -1,0 +1,36 @@
+"""KV caches, state caches and sequence-mixer kernels behind one interface, for any chip."""
+
+from hal.batch import Batch
+from hal.errors import HalError
+from hal.limits import Bucket, Limits
+from hal.ops.attention import Attention
+from hal.ops.base import Part, Spec
+from hal.ops.conv import CausalConv
+from hal.ops.latent import LatentAttention
+from hal.ops.linear import LinearAttention
+from hal.ops.mamba2 import Mamba2
+from hal.ops.ragged import RaggedAttention
+from hal.plugins.driver import Driver
+from hal.plugins.selection import drivers, select
+from hal.runtime import Runtime
+from hal.step import Step
+
+__all__ = [
+    "Attention",
+    "Batch",
+    "Bucket",
+    "CausalConv",
+    "Driver",
+    "HalError",
+    "LatentAttention",
+    "Limits",
+    "LinearAttention",
+    "Mamba2",
+    "Part",
+    "RaggedAttention",
+    "Runtime",
+    "Spec",
+    "Step",
+    "drivers",
+    "select",
+]

@@ -1,0 +1,1 @@
+"""Cache groups, their memory, and moving sequences in and out of them."""

@@ -1,0 +1,145 @@
+"""Layers, and the cache groups that give them one page table or one set of slots."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from hal.checking import SPAN
+from hal.errors import HalError, require_int
+from hal.fields import ByGroup, for_group
+from hal.ops.base import Cache, Part, Spec, StateSpec
+from hal.ops.paged import PagedSpec
+
+DEFAULT_PAGE_SIZE = 16
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    paged: bool
+    page_size: int = 1
+    layers: list["Layer"] = field(default_factory=list)
+    count: int = 0  # pages or slots
+    window: int | None = None  # the widest of its layers
+    bare: str | None = None  # a layer that is bound without its ring, so cannot take drafts
+
+    @property
+    def unit(self) -> str:
+        return "page" if self.paged else "slot"
+
+    @property
+    def owners(self) -> list["Layer"]:
+        return [layer for layer in self.layers if layer.owner is None]
+
+
+@dataclass(eq=False)
+class Layer:
+    name: str
+    spec: Spec
+    group: Group | None = None
+    owner: "Layer | None" = None  # whose cache it reads
+    parts: dict[str, Part] = field(default_factory=dict)
+    cache: Cache = field(default_factory=dict)
+
+    @property
+    def bare(self) -> bool:
+        return bool(self.cache) and not set(self.parts) - {SPAN} <= set(self.cache)
+
+
+def check_spec(spec: Spec, name: str | None = None) -> None:
+    where = "" if name is None else f"layer {name!r}: "
+    if not isinstance(spec, Spec):
+        raise HalError(f"{where}{spec!r:.80} is not a spec, such as hal.Attention(...)")
+    try:
+        spec._check()
+    except HalError as error:
+        raise HalError(f"{where}{type(spec).__name__}: {error}") from None
+
+
+def arrange(
+    specs: Mapping[str, Spec],
+    shared: Mapping[str, str],
+    regrouped: Mapping[str, Sequence[str]],
+    page_size: ByGroup[int] | None,
+    layout: Callable[[Spec, int], dict[str, Part]],
+) -> tuple[dict[str, Layer], dict[str, Group]]:
+    if not isinstance(specs, Mapping) or not specs:
+        raise HalError(f"layers must be a dict from names to specs, not {specs!r:.80}")
+    for name, spec in specs.items():
+        check_spec(spec, name)
+    layers = {name: Layer(name, spec) for name, spec in specs.items()}
+    for reader, owner in shared.items():
+        _share(find_layer(layers, reader), find_layer(layers, owner), shared)
+    named = _named_groups(layers, regrouped)
+
+    groups: dict[str, Group] = {}
+    for layer in layers.values():
+        if not isinstance(layer.spec, PagedSpec | StateSpec):
+            continue
+        home = layer.owner or layer
+        name = named.get(home.name, _default_group(home.spec))
+        if named.get(layer.name, name) != name:
+            raise HalError(f"layer {layer.name!r} shares a cache, so must be in its group {name!r}")
+        paged = isinstance(layer.spec, PagedSpec)
+        layer.group = groups.setdefault(name, Group(name, paged))
+        if layer.group.paged != paged:
+            raise HalError(f"cache group {name!r} mixes pages and slots, at layer {layer.name!r}")
+        layer.group.layers.append(layer)
+
+    for group in groups.values():
+        size = for_group("page_size", page_size, group.name, groups)
+        size = DEFAULT_PAGE_SIZE if size is None else require_int("page_size", size)
+        if group.paged:
+            group.page_size = size
+            windows = [window_of(layer.spec) for layer in group.layers]
+            group.window = None if None in windows else max(w for w in windows if w)
+        for layer in group.layers:
+            layer.parts = layout(layer.spec, group.page_size)
+    for layer in layers.values():
+        if layer.owner and layer.parts != layer.owner.parts:
+            raise HalError(
+                f"layer {layer.name!r} cannot share the cache of {layer.owner.name!r}: it needs "
+                f"{layer.parts}, and that holds {layer.owner.parts}"
+            )
+    return layers, groups
+
+
+def find_layer(layers: Mapping[str, Layer], name: str) -> Layer:
+    try:
+        return layers[name]
+    except (KeyError, TypeError):
+        raise HalError(f"no layer is named {name!r:.80}; there are {list(layers)!r:.200}") from None
+
+
+def window_of(spec: Spec) -> int | None:
+    return spec._window if isinstance(spec, PagedSpec) else None
+
+
+def _default_group(spec: Spec) -> str:
+    if isinstance(spec, StateSpec):
+        return "state"
+    return f"window-{window_of(spec)}" if window_of(spec) else "full"
+
+
+def _share(reader: Layer, owner: Layer, shared: Mapping[str, str]) -> None:
+    where = f"layer {reader.name!r} cannot share the cache of {owner.name!r}"
+    if not (isinstance(reader.spec, PagedSpec) and isinstance(owner.spec, PagedSpec)):
+        raise HalError(f"{where}: only paged caches are shared")
+    if owner.name in shared:
+        raise HalError(f"{where}, which owns none")
+    kept, read = owner.spec._window, reader.spec._window
+    if kept is not None and (read is None or read > kept):
+        raise HalError(f"{where}: that keeps a window of {kept}, and it reads {read or 'all'}")
+    reader.owner = owner
+
+
+def _named_groups(layers: dict[str, Layer], given: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    named: dict[str, str] = {}
+    for group, members in given.items():
+        if isinstance(members, str) or not members:
+            raise HalError(f"cache group {group!r} must be a list of layers, not {members!r}")
+        for name in members:
+            if not isinstance(find_layer(layers, name).spec, PagedSpec | StateSpec):
+                raise HalError(f"cache group {group!r} names layer {name!r}, which has no cache")
+            if named.setdefault(name, group) != group:
+                raise HalError(f"layer {name!r} is in cache groups {named[name]!r} and {group!r}")
+    return named

@@ -1,0 +1,28 @@
+"""The `hal` command."""
+
+import sys
+
+import typer
+
+from hal.cli.bench import bench
+from hal.cli.drivers import drivers
+from hal.cli.generate import generate
+from hal.cli.text import printable
+from hal.errors import HalError
+
+app = typer.Typer(
+    help="KV caches, state caches and sequence-mixer kernels for any chip.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in generate, drivers, bench:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="hal")
+    except HalError as error:
+        print(f"hal: {printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,230 @@
+"""One call on a step: check it, stage its tensors, order it, and run its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hal import checking
+from hal.batch import Live
+from hal.cache.groups import Group, Layer, find_layer
+from hal.errors import HalError
+from hal.limits import Bucket
+from hal.ops.base import Arg, Cache, Call, Spec
+from hal.ops.paged import PagedSpec, Write
+from hal.planning.admission import Slots
+from hal.planning.lane import Lane
+from hal.planning.schedule import Schedule
+from hal.plugins.choice import Choice
+from hal.plugins.driver import Driver
+from hal.plugins.kernel import Kernel
+from hal.tensors import aligned, check_tensor, is_aligned, overlaps_itself
+
+
+class Service:
+    """The layers of one group that have equal specs: they share kernels and a plan."""
+
+    def __init__(self, choice: Choice, group: Group | None) -> None:
+        self.choice, self.group = choice, group
+        self.layers: list[Layer] = []
+        self.args = choice.spec._args()
+        self.out = Arg("out", choice.spec._out())
+        self.alignment = choice.alignment
+
+
+class Context(NamedTuple):
+    """What all steps of a runtime share."""
+
+    driver: Driver
+    dtype: torch.dtype
+    layers: Mapping[str, Layer]
+    services: Mapping[str, Service]  # by layer
+    lanes: int
+    checking: bool
+
+
+class Launch(NamedTuple):
+    kernel: Kernel[Spec]
+    plan: Any
+    tokens: slice | Tensor | None  # where its rows lie, if it needs them adjacent
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        context: Context,
+        lane: Lane,
+        live: Live,
+        keys: int,
+        cut: bool,
+        bucket: Bucket | None,
+        after: Dispatcher | None,
+    ) -> None:
+        self.context = context
+        self._lane, self._serial, self._live = lane, lane.serial, live
+        self._keys, self._cut, self._bucket = keys, cut, bucket
+        self._before = after._done if after else None
+        self._done: dict[str, torch.Event | None] = {}  # the layers that have run
+        self._plans: dict[Service, tuple[list[Launch], Tensor | None, Slots | None]] = {}
+
+    def prepare(self, service: Service, schedule: Schedule, slots: Slots | None) -> None:
+        launches = []
+        for role, rows in schedule.launches:
+            kernel, tokens = service.choice.kernels[role], None
+            if kernel.adjacent:
+                rows, tokens = rows.packed(alone=len(schedule.launches) == 1)
+            if rows.count:
+                launches.append(Launch(kernel, kernel.plan(rows), tokens))
+        self._plans[service] = launches, schedule.locations, slots
+
+    def attend(
+        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, return_lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out = self.run(name, kind, call, out, return_lse)
+        return out if call.lse is None else (out, call.lse)
+
+    def run(
+        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, lse: bool = False
+    ) -> Tensor:
+        layer = find_layer(self.context.layers, name)
+        service = self.context.services[name]
+        try:
+            self._check(layer, service, kind, call, out)
+        except HalError as error:
+            raise HalError(f"layer {name!r}: {error}") from None
+        if self.context.checking:
+            self._verify(layer, service)
+        stream = self.context.driver.stream()
+        if stream is not None:
+            self._lane.enter(stream)
+            if self._before is not None and (event := self._before[name]) is not None:
+                stream.wait_event(event)
+        with torch.no_grad():
+            self._stage(service, call, out, lse)
+            self._launch(layer, service, call)
+            if out is not None and out is not call.out:
+                tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
+                out[:tokens] = call.out[:tokens]
+        followed = stream is not None and self.context.lanes > 1
+        self._done[name] = stream.record_event() if stream and followed else None
+        if self.context.checking:
+            self._record(layer, service)
+        return call.out if out is None else out
+
+    def _check(
+        self, layer: Layer, service: Service, kind: type[Spec], call: Call, out: Tensor | None
+    ) -> None:
+        spec, (driver, dtype, *_) = layer.spec, self.context
+        if self._serial != self._lane.serial:
+            raise HalError("this step was retired when its lane was planned again or rebound")
+        if not isinstance(spec, kind):
+            raise HalError(f"it is a {type(spec).__name__}, and this call is for {kind.__name__}")
+        if service not in self._plans:
+            raise HalError(f"its cache group {layer.group and layer.group.name!r} was not planned")
+        if self._before is not None and layer.name not in self._before:
+            raise HalError("the step that this one was planned after has not run it yet")
+        if self._cut and layer.group is None:
+            raise HalError("a cut row would lose keys without a cache: split with cut_rows=False")
+        tokens = self._live.tokens
+        if self._bucket and driver.capturing():  # a replay may bring more than this batch
+            tokens = self._bucket.tokens
+        for arg in service.args:
+            tensor = getattr(call, arg.name)
+            if tensor is not None or not arg.optional:
+                length = self._keys if arg.leading == "keys" else tokens
+                check_tensor(arg, tensor, length, dtype, driver.device)
+        if out is not None:
+            check_tensor(service.out, out, tokens, dtype, driver.device)
+            if overlaps_itself(out):
+                raise HalError(f"out has strides {out.stride()}, so its elements share addresses")
+        spec._check_call(call, driver.device)
+        if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
+            raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
+
+    def _stage(self, service: Service, call: Call, out: Tensor | None, lse: bool) -> None:
+        """Give the call tensors that its kernels can use, and an output that is none of them."""
+        first = getattr(call, service.args[0].name)
+        direct = out is not None and is_aligned(out, service.alignment)
+        target = out.untyped_storage().data_ptr() if out is not None else 0
+        for arg in service.args:
+            tensor = getattr(call, arg.name)
+            if tensor is None:
+                continue
+            if not arg.parameter:
+                tensor = aligned(tensor, service.alignment)
+                setattr(call, arg.name, tensor)
+            direct = direct and tensor.untyped_storage().data_ptr() != target
+        length = len(first if out is None else out)
+        # With a bucket, which rows are padding changes from one replay to the next.
+        written = 0 if self._bucket else self._live.tokens
+        if direct and out is not None:
+            call.out = out
+        else:
+            call.out = first.new_empty((length, *service.out.shape))
+            if written < length:
+                call.out[written:].zero_()
+        if lse:
+            call.lse = first.new_empty((length, service.out.shape[0]), dtype=torch.float32)
+            if written < length:
+                call.lse[written:].fill_(-torch.inf)
+
+    def _launch(self, layer: Layer, service: Service, call: Call) -> None:
+        launches, locations, _ = self._plans[service]
+        workspace = self._lane.workspace
+        if isinstance(layer.spec, PagedSpec) and locations is not None and launches:
+            values, scales = layer.spec._written(call)
+            if values:
+                write = Write(values, scales, locations, dense=self._bucket is None)
+                service.choice.kernels["write"].run(None, write, layer.cache, workspace)
+        for launch in launches:
+            if launch.tokens is None:
+                launch.kernel.run(launch.plan, call, layer.cache, workspace)
+            else:
+                _run_adjacent(launch, service, call, layer.cache, workspace)
+
+    def _verify(self, layer: Layer, service: Service) -> None:
+        slots, live = self._plans[service][2], self._live
+        if slots is None or self.context.driver.capturing():
+            return
+        if layer.name in self._done and live.tokens:
+            raise HalError(f"layer {layer.name!r} has state, and has already run on this step")
+        keeps = live.past + live.new - live.drafts
+        columns = (x.tolist() for x in (slots.sources, live.past, keeps))
+        checking.verify(layer.name, layer.cache, *columns)
+
+    def _record(self, layer: Layer, service: Service) -> None:
+        slots, live = self._plans[service][2], self._live
+        if slots is None or self.context.driver.capturing():
+            return
+        ends = live.past + live.new
+        checking.record(layer.cache, *(x.tolist() for x in (slots.own, ends - live.drafts, ends)))
+        _, positions, targets = slots.snapshots.T.tolist()
+        checking.record(layer.cache, targets, positions, positions)
+
+    def replay(self, run: Any) -> None:
+        """Run a graph of this step's calls, with the checks that those calls would have made."""
+        stateful = [(layer, s) for s in self._plans for layer in s.layers if self.context.checking]
+        for layer, service in stateful:
+            self._verify(layer, service)
+        run()
+        for layer, service in stateful:
+            self._record(layer, service)
+
+
+def _run_adjacent(
+    launch: Launch, service: Service, call: Call, cache: Cache, workspace: Tensor
+) -> None:
+    """Run a kernel on only its rows' tokens: a view of them, or a copy if they lie apart."""
+    own, tokens = copy(call), launch.tokens
+    for name in [*(arg.name for arg in service.args if arg.leading == "tokens"), "out", "lse"]:
+        if (tensor := getattr(call, name)) is not None:
+            setattr(own, name, tensor[tokens])
+    launch.kernel.run(launch.plan, own, cache, workspace)
+    if isinstance(tokens, Tensor):
+        call.out[tokens] = own.out
+        if call.lse is not None and own.lse is not None:
+            call.lse[tokens] = own.lse

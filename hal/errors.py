@@ -1,0 +1,30 @@
+"""The one exception, and the checks of single values that raise it."""
+
+import math
+from numbers import Integral, Real
+
+INT32_MAX = 2**31 - 1
+
+
+class HalError(Exception):
+    """A refusal. It comes before anything is written, and names the value and the limit."""
+
+
+def require_int(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise HalError(f"{name} must be an integer, not {value!r}")
+    if not least <= int(value) <= most:
+        bound = f"at least {least}" if int(value) < least else f"at most {most}"
+        raise HalError(f"{name} is {value}, and must be {bound}")
+    return int(value)
+
+
+def require_positive(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise HalError(f"{name} must be a finite number above 0, not {value!r}")
+    return float(value)
+
+
+def require_multiple(name: str, value: int, of_name: str, of: int) -> None:
+    if value % of:
+        raise HalError(f"{name} is {value}, and must be a multiple of {of_name}, which is {of}")

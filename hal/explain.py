@@ -1,0 +1,29 @@
+"""The text of `Runtime.explain`."""
+
+from collections.abc import Sequence
+
+from hal.checking import SPAN
+from hal.dispatch import Context, Service
+from hal.plugins.choice import Choice
+
+
+def explain(context: Context, services: Sequence[Service], merge: Choice) -> str:
+    lines = [f"{context.driver}, {context.dtype}"]
+    for service in services:
+        names = [layer.name for layer in service.layers]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        lines += [f"{', '.join(map(str, names[:3]))}{more}: {service.choice.spec}"]
+        lines += service.choice.notes
+        if service.alignment > 1:
+            lines += [
+                "  copies an activation whose last axis is not dense, or is aligned to less than "
+                f"{service.alignment} bytes or its own size"
+            ]
+        for layer in service.layers:
+            if layer.bare:
+                lines += [f"  {layer.name} has a bare state: written every step, no drafts"]
+            if SPAN in layer.parts and layer.cache and SPAN not in layer.cache:
+                lines += [f"  {layer.name} was bound without {SPAN!r}: its past is not checked"]
+    lines += [note.strip() for note in merge.notes]
+    lines += ["An out= that shares its storage with an input is written through a copy."]
+    return "\n".join(lines)

@@ -1,0 +1,92 @@
+"""Reading an engine's lists, arrays and CPU tensors as checked integers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hal.errors import HalError
+
+T = TypeVar("T")
+Array: TypeAlias = NDArray[Any]
+Ints: TypeAlias = Sequence[int] | Array | torch.Tensor
+Table: TypeAlias = Sequence[Ints] | Array | torch.Tensor
+ByGroup: TypeAlias = T | Mapping[str, T]
+
+
+def on_host(name: str, values: Any) -> Any:
+    """A sequence or an array with at least one axis."""
+    if isinstance(values, torch.Tensor):
+        if values.device.type != "cpu":
+            raise HalError(f"{name} is on {values.device}, and must be on the CPU")
+        if values.is_floating_point():
+            raise HalError(f"{name} must hold integers, not {values.dtype}")
+        values = values.numpy()
+    if isinstance(values, np.ndarray):
+        if values.ndim:
+            return values
+    elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
+        return values
+    raise HalError(f"{name} must be a list, an array or a CPU tensor, not {values!r:.80}")
+
+
+def as_ints(name: str, values: Any, axes: int = 1) -> Array:
+    values = on_host(name, values)
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise HalError(f"{name} must hold integers on the CPU: {error}") from None
+    if not len(array):
+        return np.zeros((0,) * axes, np.int64)
+    if array.ndim != axes:
+        raise HalError(f"{name} has shape {list(array.shape)}, and must have {axes} axes")
+    if array.dtype.kind not in "iu":
+        raise HalError(f"{name} must hold integers of at most 64 bits, not {values!r:.80}")
+    return array.astype(np.int64, copy=False)
+
+
+def pick(name: str, values: Any, rows: Array, count: int) -> Any:
+    """The entries of some rows, from a field that must have `count`. The others are not read."""
+    values = on_host(name, values)
+    if len(values) != count:
+        raise HalError(f"{name} has {len(values)} entries, and the batch has {count} rows")
+    if len(rows) == count:
+        return values
+    return values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
+
+
+def require_range(name: str, values: Array, most: int, limit: str, rows: Array | None) -> None:
+    """Refuse the first value outside 0..most. `rows` gives the row of each, for the message."""
+    if len(values) and (values.min() < 0 or values.max() > most):
+        at = int(np.argmax((values < 0) | (values > most)))
+        where = "" if rows is None else f"row {rows[at]}: "
+        raise HalError(f"{where}{name} is {values[at]}, and must be from 0 to {most} ({limit})")
+
+
+def first_repeat(values: Array) -> Array:
+    """The indices of the smallest value that occurs more than once; empty if none does."""
+    ordered = np.sort(values)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    return np.flatnonzero(values == repeats[0]) if len(repeats) else repeats
+
+
+def for_group(name: str, value: Any, group: str, groups: Mapping[str, object]) -> Any:
+    """A value given for all cache groups, or this group's entry in a dict; None if it has none."""
+    if not isinstance(value, Mapping):
+        return value
+    for key in value:
+        if key not in groups:
+            raise HalError(f"{name} names the cache group {key!r}; the groups are {list(groups)}")
+    return value.get(group)
+
+
+def starts(counts: Array) -> Array:
+    """Where each of several packed runs begins."""
+    return np.asarray(counts.cumsum() - counts)
+
+
+def spans(first: Array, counts: Array) -> Array:
+    """The ranges first[i] .. first[i] + counts[i], joined."""
+    return np.asarray(np.repeat(first - starts(counts), counts) + np.arange(counts.sum()))

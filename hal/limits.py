@@ -1,0 +1,53 @@
+"""Bounds on the steps of a runtime, and of one captured graph."""
+
+from dataclasses import dataclass
+
+from hal.errors import HalError, require_int
+
+MOST_LANES = 64
+MOST_DRAFTS = 63
+MOST_ROWS = 65535  # a launch grid's second axis
+MOST_CONTEXT = 2**30  # positions are int32, with room to round up to a tile
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that any step may hold."""
+
+    rows: int
+    tokens: int
+    context: int  # past + new of one row
+    drafts: int = 0
+    lanes: int = 1
+
+    @property
+    def short(self) -> int:
+        """The most new tokens of a row that decode kernels serve."""
+        return 1 + self.drafts
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Steps planned with the same lane and bucket make identical launches."""
+
+    rows: int
+    tokens: int
+    max_new: int
+
+
+def check_limits(limits: Limits) -> None:
+    if not isinstance(limits, Limits):
+        raise HalError(f"limits must be a hal.Limits, not {limits!r}")
+    require_int("limits.rows", limits.rows, most=MOST_ROWS)
+    require_int("limits.tokens", limits.tokens, most=MOST_CONTEXT)
+    require_int("limits.context", limits.context, most=MOST_CONTEXT)
+    require_int("limits.drafts", limits.drafts, 0, MOST_DRAFTS)
+    require_int("limits.lanes", limits.lanes, most=MOST_LANES)
+
+
+def check_bucket(bucket: Bucket, limits: Limits) -> None:
+    if not isinstance(bucket, Bucket):
+        raise HalError(f"bucket must be a hal.Bucket, not {bucket!r}")
+    require_int("bucket.rows", bucket.rows, most=limits.rows)
+    require_int("bucket.tokens", bucket.tokens, most=limits.tokens)
+    require_int("bucket.max_new", bucket.max_new, most=limits.tokens)

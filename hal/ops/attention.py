@@ -1,0 +1,118 @@
+"""Causal softmax attention over a paged cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hal.errors import HalError, require_multiple, require_positive
+from hal.limits import Limits
+from hal.ops.base import Arg, Call, Part, Spec
+from hal.ops.paged import PagedSpec, Scale, check_cache_dtype, check_scale
+from hal.ops.softmax import dense_attention
+
+
+@dataclass(frozen=True)
+class GroupedHeads(Spec):
+    """Query heads that share key heads in equal groups."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int | None = None
+    scale: float | None = None
+
+    @property
+    def out_dim(self) -> int:
+        """`value_dim`, by default `head_dim`."""
+        return self.head_dim if self.value_dim is None else self.value_dim
+
+    @property
+    def softmax_scale(self) -> float:
+        """`scale`, by default head_dim^-½."""
+        return float(self.head_dim**-0.5 if self.scale is None else self.scale)
+
+    def _check(self) -> None:
+        self._require_sizes("heads", "kv_heads", "head_dim")
+        require_multiple("heads", self.heads, "kv_heads", self.kv_heads)
+        if self.value_dim is not None:
+            self._require_sizes("value_dim")
+        if self.scale is not None:
+            require_positive("scale", self.scale)
+
+    def _out(self) -> tuple[int, ...]:
+        return self.heads, self.out_dim
+
+
+@dataclass(slots=True)
+class AttentionCall(Call):
+    q: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    sinks: Tensor | None
+    k_scale: Scale
+    v_scale: Scale
+
+
+@dataclass(frozen=True)
+class Attention(GroupedHeads, PagedSpec):
+    """Writes the new keys, then attends causally.
+
+    A window includes the token itself. The cap is c·tanh(s/c) on scaled scores. A sink is one
+    more logit per head, with no value.
+    """
+
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+    cache_dtype: torch.dtype | None = None
+
+    def reference(
+        self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """(out, lse) of one sequence in float64. `q` may hold only its last tokens."""
+        return dense_attention(
+            q, k, v, self.softmax_scale, window=self.window, soft_cap=self.soft_cap, sinks=sinks
+        )
+
+    @property
+    def _window(self) -> int | None:
+        return self.window
+
+    def _check(self) -> None:
+        super()._check()
+        if self.window is not None:
+            self._require_sizes("window")
+        if self.soft_cap is not None:
+            require_positive("soft_cap", self.soft_cap)
+        if not isinstance(self.sinks, bool):
+            raise HalError(f"sinks must be True or False, not {self.sinks!r:.80}")
+        check_cache_dtype(self.cache_dtype)
+
+    def _args(self) -> tuple[Arg, ...]:
+        return (
+            Arg("q", (self.heads, self.head_dim)),
+            Arg("k", (self.kv_heads, self.head_dim), optional=True),
+            Arg("v", (self.kv_heads, self.out_dim), optional=True),
+            Arg("sinks", (self.heads,), None, parameter=True, optional=not self.sinks),
+        )
+
+    def _check_call(self, call: AttentionCall, device: torch.device) -> None:
+        if (call.k is None) != (call.v is None):
+            raise HalError("pass both k and v, or None for both")
+        if call.sinks is not None and not self.sinks:
+            raise HalError("sinks were passed, and the spec has sinks=False")
+        check_scale("k_scale", call.k_scale, self.cache_dtype, device)
+        check_scale("v_scale", call.v_scale, self.cache_dtype, device)
+
+    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+        stored = self.cache_dtype or dtype
+        return {
+            "k": Part((page_size, self.kv_heads, self.head_dim), stored),
+            "v": Part((page_size, self.kv_heads, self.out_dim), stored),
+        }
+
+    def _written(self, call: AttentionCall) -> tuple[dict[str, Tensor], dict[str, Scale]]:
+        if call.k is None or call.v is None:
+            return {}, {}
+        return {"k": call.k, "v": call.v}, {"k": call.k_scale, "v": call.v_scale}

@@ -1,0 +1,104 @@
+"""What the core knows of every mixer."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hal.errors import HalError, require_int
+from hal.limits import Limits
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+Role: TypeAlias = Literal["long", "short", "write", "gather", "absorbed", "merge"]
+Cache: TypeAlias = Mapping[str, Tensor]
+"""A layer's parts by name, each with the page or slot as its first axis."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One tensor of a cache, as a single page or slot holds it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    align: int = 256  # bytes, of the part's first page or slot when hal allocates it
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Arg(NamedTuple):
+    """A tensor that a call takes."""
+
+    name: str
+    shape: tuple[int, ...]  # after the leading axis, if it has one
+    leading: Literal["tokens", "keys"] | None = "tokens"
+    parameter: bool = False  # any float dtype, any strides
+    optional: bool = False
+    label: str = ""  # its name on the step, if that is another
+
+
+@dataclass(slots=True)
+class Call:
+    """The checked arguments of one call. Tensors may be longer than the step's tokens."""
+
+    out: Tensor = field(init=False)
+    lse: Tensor | None = field(init=False, default=None)
+
+
+@dataclass(frozen=True)
+class Spec(ABC):
+    """A layer's sequence mixer, on one rank. Equal specs share one kernel choice and one plan."""
+
+    _roles: ClassVar[tuple[Role, ...]] = ("long", "short")
+
+    @abstractmethod
+    def _check(self) -> None:
+        """Refuse values that describe no mixer."""
+
+    @abstractmethod
+    def _args(self) -> tuple[Arg, ...]:
+        """The tensors of a call. The first gives the output its length."""
+
+    @abstractmethod
+    def _out(self) -> tuple[int, ...]:
+        """The shape of one token's output."""
+
+    def _check_call(self, call: Any, device: torch.device) -> None:  # noqa: B027
+        """Refuse what `_args` cannot describe."""
+
+    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+        return {}
+
+    def _require_sizes(self, *names: str) -> None:
+        for name in names:
+            require_int(name, getattr(self, name))
+
+
+@dataclass(frozen=True)
+class StateSpec(Spec):
+    """A mixer whose history is one slot of fixed size."""
+
+    _bare: ClassVar[bool] = False  # whether its `state` part works alone, without drafts
+
+    @abstractmethod
+    def _exported(self, dtype: torch.dtype) -> Part:
+        """The state in its device-neutral form."""
+
+    @abstractmethod
+    def _export(self, slot: Cache, length: int) -> Tensor:
+        """The state after `length` tokens, from the parts of one slot."""
+
+    @abstractmethod
+    def _import(self, slot: Cache, length: int, state: Tensor) -> None:
+        """The reverse of `_export`."""
+
+
+def require_dtype(name: str, dtype: object, allowed: tuple[torch.dtype, ...] = FLOATS) -> None:
+    if dtype not in allowed:
+        raise HalError(f"{name} is {dtype!r}, and must be one of {', '.join(map(str, allowed))}")

@@ -1,0 +1,67 @@
+"""What the mixers with a paged cache share: quantisation, writes and gathers."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from hal.errors import HalError, require_positive
+from hal.ops.base import FLOATS, Role, Spec, require_dtype
+
+QUANTISED = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8)
+
+Scale: TypeAlias = float | Tensor | None
+"""A quantised cache stores x / scale. None is 1; a tensor has one element."""
+
+
+class Write(NamedTuple):
+    """Store `values[part][i] / scales[part]` at `locations[i]`, saturating."""
+
+    values: Mapping[str, Tensor]
+    scales: Mapping[str, Scale]
+    locations: Tensor  # int32 on the device: page * page_size + offset
+    dense: bool  # if not, locations outside the cache may occur, and are skipped
+
+
+class Gather(NamedTuple):
+    """Copy each row's positions past .. past + new to `targets[part][start:]`, times the scale."""
+
+    targets: Mapping[str, Tensor]
+    scales: Mapping[str, Scale]
+
+
+@dataclass(frozen=True)
+class PagedSpec(Spec):
+    """A mixer that keeps something for every token. Its parts are [page_size, ...]."""
+
+    _roles: ClassVar[tuple[Role, ...]] = ("write", "long", "short")
+
+    @property
+    def _window(self) -> int | None:
+        return None
+
+    @abstractmethod
+    def _written(self, call: Any) -> tuple[dict[str, Tensor], dict[str, Scale]]:
+        """The values and scales that a call stores, by part."""
+
+
+def check_cache_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None:
+        require_dtype("cache_dtype", dtype, FLOATS + QUANTISED)
+
+
+def check_scale(name: str, scale: Scale, stored: torch.dtype | None, device: torch.device) -> None:
+    if scale is None:
+        return
+    if stored not in QUANTISED:
+        raise HalError(f"{name} is for a quantised cache, and cache_dtype is {stored}")
+    if not isinstance(scale, Tensor):
+        require_positive(name, scale)
+    elif scale.numel() != 1 or scale.device != device or scale.dtype not in FLOATS:
+        raise HalError(
+            f"{name} must be a number or one float on {device}, not {scale.dtype} "
+            f"{list(scale.shape)} on {scale.device}"
+        )

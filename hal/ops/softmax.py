@@ -1,0 +1,31 @@
+"""The dense softmax behind every attention reference."""
+
+import torch
+from torch import Tensor
+
+
+def dense_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(out [T, H, Dv], lse [T, H]) in float64. The last query stands at the last key."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("thd,shd->ths", q.double(), k) * scale
+    if soft_cap is not None:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    if causal:
+        query_at = torch.arange(len(k) - len(q), len(k), device=q.device)
+        behind = query_at[:, None, None] - torch.arange(len(k), device=q.device)
+        scores = scores.masked_fill((behind < 0) | (behind >= (window or len(k))), -torch.inf)
+    lse = scores.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double())
+    weights = (scores - lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp()
+    return torch.einsum("ths,shd->thd", weights, v), lse

@@ -1,0 +1,170 @@
+"""Refusing a batch whose values pass a limit or would corrupt a cache."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hal.batch import Batch, Live, live_rows
+from hal.cache.groups import Group
+from hal.errors import INT32_MAX, HalError, require_int
+from hal.fields import (
+    Array,
+    as_ints,
+    first_repeat,
+    for_group,
+    on_host,
+    pick,
+    require_range,
+    spans,
+    starts,
+)
+from hal.limits import Bucket, Limits
+
+
+class Pages(NamedTuple):
+    """The pages that the rows can reach: entry i of a row's table is `flat[base[row] + i]`."""
+
+    flat: Array
+    base: Array
+
+
+class Slots(NamedTuple):
+    own: Array
+    sources: Array
+    snapshots: Array  # [n, 3]: live row, position, slot
+
+
+def admit(batch: Batch, limits: Limits, bucket: Bucket | None) -> Live:
+    if not isinstance(batch, Batch):
+        raise HalError(f"plan takes a hal.Batch, not {batch!r:.80}")
+    _require_at_most("rows", len(on_host("new", batch.new)), "limits.rows", limits.rows)
+    live = live_rows(batch)
+    ends = live.past + live.new
+    _require_at_most("tokens", live.tokens, "limits.tokens", limits.tokens)
+    require_range("past + new", ends, limits.context, "limits.context", live.rows)
+    if batch.drafts is not None:
+        require_range("drafts", live.drafts, limits.drafts, "limits.drafts", live.rows)
+        for at in np.flatnonzero(live.drafts > ends)[:1]:
+            raise HalError(
+                f"row {live.rows[at]}: drafts is {live.drafts[at]}, and the sequence has only "
+                f"{ends[at]} tokens"
+            )
+    if batch.max_past is not None:
+        most = require_int("max_past", batch.max_past, 0)
+        require_range("past", live.past, most, "max_past", live.rows)
+    if bucket is not None:
+        _require_at_most("rows", len(live.rows), "bucket.rows", bucket.rows)
+        _require_at_most("tokens", live.tokens, "bucket.tokens", bucket.tokens)
+        require_range("new", live.new, bucket.max_new, "bucket.max_new", live.rows)
+    return live
+
+
+def admit_keys(batch: Batch, live: Live, limits: Limits) -> Array:
+    if batch.keys is None:
+        return live.new
+    keys = live.column("keys", batch.keys)
+    require_range("keys", keys, limits.context, "limits.context", live.rows)
+    _require_at_most("keys", int(keys.sum()), "the most", INT32_MAX)
+    return keys
+
+
+def admit_pages(
+    batch: Batch, live: Live, group: Group, groups: Mapping[str, Group], check: bool
+) -> Pages:
+    if not live.tokens:
+        return Pages(live.new, live.new)
+    table = pick("pages", _needed("pages", batch.pages, group, groups), live.rows, live.total)
+    size = group.page_size
+    last = (live.past + live.new + size - 1) // size
+    first = np.zeros_like(last)
+    if group.window is not None:
+        first = (live.past - group.window + 1).clip(0) // size
+    counts = last - first
+    pages = Pages(_reachable(table, first, last, live, group), starts(counts) - first)
+    if check:
+        owner = np.repeat(live.rows, counts)
+        limit = f"{group.name!r} has {group.count}"
+        require_range("a page", pages.flat, group.count - 1, limit, owner)
+        written = spans(pages.base + live.past // size, last - live.past // size)
+        _require_one_writer(group, pages.flat[written], owner[written])
+        _require_no_alias(group, pages.flat, owner, written)
+    return pages
+
+
+def admit_slots(
+    batch: Batch, live: Live, group: Group, groups: Mapping[str, Group], check: bool
+) -> Slots:
+    snapshots = live.snapshots(for_group("snapshots", batch.snapshots, group.name, groups))
+    if not live.tokens:
+        return Slots(live.new, live.new, snapshots)
+    own = live.column("slots", _needed("slots", batch.slots, group, groups))
+    given = for_group("sources", batch.sources, group.name, groups)
+    sources = own if given is None else live.column("sources", given)
+    if check:
+        limit = f"{group.name!r} has {group.count}"
+        written = np.concatenate([own, snapshots[:, 2]])
+        writers = np.concatenate([live.rows, live.rows[snapshots[:, 0]]])
+        require_range("a slot", written, group.count - 1, limit, writers)
+        _require_one_writer(group, written, writers)
+        if given is not None:
+            require_range("the source", sources, group.count - 1, limit, live.rows)
+            for at in np.flatnonzero((sources != own) & np.isin(sources, written))[:1]:
+                raise HalError(
+                    f"row {live.rows[at]}: its source, slot {sources[at]}, is written by row "
+                    f"{writers[written == sources[at]][0]} in the same step"
+                )
+    return Slots(own, sources, snapshots)
+
+
+def _needed(name: str, value: Any, group: Group, groups: Mapping[str, Group]) -> Any:
+    found = for_group(name, value, group.name, groups)
+    if found is None:
+        raise HalError(f"the batch has no {name} for cache group {group.name!r}")
+    return found
+
+
+def _require_at_most(what: str, count: int, limit: str, most: int) -> None:
+    if count > most:
+        raise HalError(f"the batch has {count} {what}, and {limit} is {most}")
+
+
+def _reachable(table: Any, first: Array, last: Array, live: Live, group: Group) -> Array:
+    """Entries first..last of each row, joined. The others may hold anything, and are not read."""
+    rectangle = isinstance(table, np.ndarray) and table.ndim == 2
+    if not rectangle:
+        table = [on_host("each row of pages", row) for row in table]
+    given = np.full_like(last, table.shape[1]) if rectangle else np.array([len(r) for r in table])
+    for at in np.flatnonzero(given < last)[:1]:
+        raise HalError(
+            f"row {live.rows[at]}: {live.past[at] + live.new[at]} tokens need {last[at]} pages of "
+            f"{group.page_size} in {group.name!r}, and it has {given[at]}"
+        )
+    if rectangle:
+        column = np.arange(last.max())
+        reached = column < last[:, None]
+        if group.window is not None:
+            reached &= column >= first[:, None]
+        return as_ints("pages", table[:, : len(column)][reached])
+    rows = zip(table, first.tolist(), last.tolist())
+    return as_ints("pages", list(chain.from_iterable(row[a:b] for row, a, b in rows)))
+
+
+def _require_one_writer(group: Group, written: Array, writers: Array) -> None:
+    if len(twice := first_repeat(written)):
+        raise HalError(
+            f"{group.unit} {written[twice[0]]} of {group.name!r} is written twice, by row "
+            f"{writers[twice[0]]} and by row {writers[twice[1]]}"
+        )
+
+
+def _require_no_alias(group: Group, flat: Array, owner: Array, written: Array) -> None:
+    """A row may read a page that another writes, but not find its own history in one it writes."""
+    writer = np.zeros(group.count, np.int32)
+    writer[flat[written]] = owner[written] + 1
+    own = writer[flat] - owner == 1
+    if np.count_nonzero(own) > len(written):
+        own[written] = False
+        at = own.argmax()
+        raise HalError(f"row {owner[at]} lists page {flat[at]} of {group.name!r} twice")

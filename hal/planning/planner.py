@@ -1,0 +1,150 @@
+"""The lanes of a runtime, and planning a step on one."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hal.batch import Batch, Live
+from hal.cache.budget import round_up
+from hal.cache.groups import Group
+from hal.cache.storage import allocate_bytes
+from hal.dispatch import Context, Dispatcher, Service
+from hal.errors import INT32_MAX, HalError, require_int
+from hal.limits import Bucket, Limits, check_bucket
+from hal.planning.admission import Slots, admit, admit_keys, admit_pages, admit_slots
+from hal.planning.lane import Lane
+from hal.planning.schedule import Schedule, Scheduler, bounds, table_ints
+from hal.tensors import SCRATCH_ALIGN
+
+
+class Planner:
+    def __init__(
+        self,
+        context: Context,
+        limits: Limits,
+        groups: Mapping[str, Group],
+        services: Sequence[Service],
+        workspace: Tensor | None,
+    ) -> None:
+        self._context, self._limits = context, limits
+        self._groups, self._services = groups, services
+        self._ragged = any(service.group is None for service in services)
+        kernels = [kernel for service in services for kernel in service.choice.kernels.values()]
+        size = round_up(max(kernel.workspace for kernel in kernels), SCRATCH_ALIGN)
+        self.workspace = _workspace(workspace, size * limits.lanes, context.driver.device)
+
+        tables = sum(table_ints(limits, group.paged) for group in groups.values())
+        tables += table_ints(limits, True) * self._ragged
+        for service in services:
+            tables += sum(kernel.metadata for kernel in service.choice.all)
+            for kernel in service.choice.kernels.values():
+                tables += kernel.adjacent * (table_ints(limits, False) + 2 * limits.tokens + 8)
+        pages = sum(_most_pages(group, limits) for group in groups.values() if group.paged)
+        if tables + pages > INT32_MAX:
+            raise HalError(
+                f"{limits} needs {tables + pages} table entries; the most is {INT32_MAX}"
+            )
+        self._lanes = [
+            Lane(context.driver, tables, pages, self.workspace[lane * size : (lane + 1) * size])
+            for lane in range(limits.lanes)
+        ]
+
+    def retire(self) -> None:
+        for lane in self._lanes:
+            lane.begin()
+
+    def uncapturable(self, bucket: Bucket) -> str | None:
+        check_bucket(bucket, self._limits)
+        roles = bounds(bucket, self._limits)
+        for service in self._services:
+            for role, kernel in service.choice.kernels.items():
+                if service.group and role in ("long", "short") and role not in roles:
+                    continue
+                if not kernel.capturable:
+                    return f"the launches of {kernel.name} depend on the rows"
+                if kernel.adjacent and service.group and len(roles) > 1:
+                    return f"{kernel.name} needs adjacent rows, and short and long ones may mix"
+        return None
+
+    def plan(
+        self,
+        batch: Batch,
+        lane_number: int,
+        bucket: Bucket | None,
+        after: Dispatcher | None,
+        names: Sequence[str] | None,
+        check: bool,
+    ) -> Dispatcher:
+        limits, groups = self._limits, self._groups
+        lane = self._lanes[require_int("lane", lane_number, 0, limits.lanes - 1)]
+        if bucket is not None:
+            check_bucket(bucket, limits)
+        if after is not None and after.context is not self._context:
+            raise HalError("after= is a step of another runtime")
+        chosen = self._chosen(names)
+        live = admit(batch, limits, bucket)
+        keys = admit_keys(batch, live, limits)
+        pages = {g: admit_pages(batch, live, g, groups, check) for g in chosen if g.paged}
+        slots = {g: admit_slots(batch, live, g, groups, check) for g in chosen if not g.paged}
+        for group, found in slots.items():
+            self._check_state(group, live, found, bucket)
+
+        lane.begin()  # nothing is refused from here on
+        scheduler = Scheduler(lane, live, limits, bucket)
+        schedules: dict[Group | None, Schedule] = {
+            group: scheduler.paged(pages[group], group.page_size)
+            if group.paged
+            else scheduler.state(slots[group])
+            for group in chosen
+        }
+        if self._ragged:
+            schedules[None] = scheduler.ragged(keys)
+        step = Dispatcher(self._context, lane, live, int(keys.sum()), batch._cut, bucket, after)
+        for service in self._services:
+            if (group := service.group) in schedules:
+                step.prepare(service, schedules[group], slots.get(group) if group else None)
+        lane.upload()
+        return step
+
+    def _chosen(self, names: Sequence[str] | None) -> list[Group]:
+        if isinstance(names, str):
+            names = [names]
+        for name in names or ():
+            if name not in self._groups:
+                raise HalError(f"no cache group is named {name!r}; there are {list(self._groups)}")
+        return [group for name, group in self._groups.items() if names is None or name in names]
+
+    def _check_state(self, group: Group, live: Live, slots: Slots, bucket: Bucket | None) -> None:
+        count = len(slots.snapshots)
+        if count and bucket:
+            raise HalError(f"a step with a bucket takes no snapshots, and the batch has {count}")
+        if count > self._limits.tokens:
+            raise HalError(
+                f"the batch has {count} snapshots, and the most is {self._limits.tokens}"
+            )
+        if group.bare and live.drafts.any():
+            raise HalError(
+                f"the batch has {live.drafts.max()} drafts, and layer {group.bare!r} is bound to a "
+                "bare state, which allows 0"
+            )
+
+
+def _most_pages(group: Group, limits: Limits) -> int:
+    """Reachable pages of one step. A window's reach may straddle two more than it fills."""
+    most = limits.rows * -(-limits.context // group.page_size)
+    if group.window is None:
+        return most
+    reach = limits.rows * group.window + limits.tokens
+    return min(most, reach // group.page_size + 2 * limits.rows)
+
+
+def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
+    if given is None:
+        return allocate_bytes(size, device, "workspace")
+    form = isinstance(given, Tensor) and (given.dtype, given.device, given.dim())
+    if form != (torch.uint8, device, 1) or not given.is_contiguous() or given.data_ptr() % 16:
+        raise HalError(f"workspace must be flat, dense uint8 on {device}, aligned to 16 bytes")
+    if len(given) < size:
+        raise HalError(f"workspace has {len(given)} bytes, and these layers need {size}")
+    return given[:size]

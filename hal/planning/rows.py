@@ -1,0 +1,110 @@
+"""The rows that one kernel serves in one launch."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from hal.fields import Array, starts
+from hal.limits import Bucket
+from hal.planning.lane import Lane
+
+
+class Column(IntEnum):
+    """Of the row table on the device. Padding entries come last, with NEW 0 and SLOT -1."""
+
+    START = 0  # the row's first token in the call's tensors
+    NEW = 1
+    PAST = 2  # for ragged attention, keys - new, which may be negative
+    PACKED = 3  # the sum of NEW over the entries before
+    DRAFTS = 4
+    SLOT = 5
+    SOURCE = 6
+    KEYS = 7  # where the row's page table starts in the buffer; for ragged attention, its keys
+
+
+class Rows:
+    """Host arrays, an entry per row, and the same on the device.
+
+    `count`, `tokens` and `max_new` bound the rows. They are exact unless the step has a bucket;
+    a capturable kernel derives its launches from them and from nothing else.
+
+    State kernels get simple rows. A long one has no drafts: it takes the state of `sources` at
+    `past`, runs `new` tokens, possibly none, and leaves a checkpoint and an empty ring in `slots`.
+    Long rows come longest first. Snapshots are such rows too.
+    """
+
+    def __init__(
+        self,
+        lane: Lane,
+        start: Array,
+        new: Array,
+        past: Array,
+        *,
+        drafts: Array | None = None,
+        slots: Array | None = None,
+        sources: Array | None = None,
+        keys: Array | None = None,
+        bucket: Bucket | None = None,
+    ) -> None:
+        zeros = np.zeros_like(new)
+        self._lane = lane
+        self.start, self.new, self.past = start, new, past
+        self.drafts, self.slots, self.sources, self.keys = (
+            zeros if column is None else column for column in (drafts, slots, sources, keys)
+        )
+        self.bucket = bucket
+        self.count = bucket.rows if bucket else len(new)
+        self.tokens = bucket.tokens if bucket else int(new.sum())
+        self.max_new = bucket.max_new if bucket else int(new.max(initial=0))
+
+    @cached_property
+    def table(self) -> tuple[Tensor, int, int]:
+        """(int32 buffer, offset, count) of a [count, Column] table. Ask for it while planning."""
+        size, live = self.count * len(Column), len(self.new)
+        at = self._lane.reserve(size)
+        table = self._lane.host[at : at + size].reshape(-1, len(Column)).T
+        table[:, :live] = (
+            *(self.start, self.new, self.past, starts(self.new)),
+            *(self.drafts, self.slots, self.sources, self.keys),
+        )
+        if live < self.count:
+            table[:, live:] = 0
+            table[Column.SLOT, live:] = -1
+            table[Column.PACKED, live:] = self.new.sum()
+        return self._lane.device, at, self.count
+
+    def pages(self, rows: Array, entries: Array) -> Array:
+        """These entries of these rows' page tables, broadcast. Each must be in its row's reach."""
+        return np.asarray(self._lane.host[self.keys[rows] + entries], np.int64)
+
+    def derive(self, start: Array, new: Array, past: Array, keys: Array) -> Rows:
+        """Other attention rows in the same step, for a kernel built from kernels."""
+        return Rows(self._lane, start, new, past, keys=keys)
+
+    def packed(self, alone: bool) -> tuple[Rows, slice | Tensor]:
+        """The same rows with adjacent tokens from 0, and where those tokens are in the call.
+
+        Only rows that are alone in their step keep their bucket: its spare tokens are then
+        padding, and no other row's.
+        """
+        start = starts(self.new)
+        shift = self.start - start
+        rows = Rows(
+            *(self._lane, start, self.new, self.past),
+            drafts=self.drafts,
+            slots=self.slots,
+            sources=self.sources,
+            keys=self.keys,
+            bucket=self.bucket if alone else None,
+        )
+        if (shift == shift[:1]).all():
+            first = int(shift[0]) if len(shift) else 0
+            return rows, slice(first, first + rows.tokens)
+        tokens = int(self.new.sum())
+        at = self._lane.reserve(tokens)
+        self._lane.host[at : at + tokens] = np.arange(tokens) + np.repeat(shift, self.new)
+        return rows, self._lane.device[at : at + tokens]

@@ -1,0 +1,116 @@
+"""Sorting a step's rows into launches of short and long rows, without moving tokens."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+from hal.batch import Live
+from hal.fields import Array, spans, starts
+from hal.limits import Bucket, Limits
+from hal.ops.base import Role
+from hal.planning.admission import Pages, Slots
+from hal.planning.lane import Lane
+from hal.planning.rows import Column, Rows
+
+Launches: TypeAlias = list[tuple[Role, Rows]]
+
+
+class Schedule(NamedTuple):
+    launches: Launches  # in order
+    locations: Tensor | None = None  # of a paged group's new tokens
+
+
+def bounds(bucket: Bucket, limits: Limits) -> dict[Role, Bucket]:
+    """What the bucket's long rows and its short rows can amount to."""
+    longest = min(bucket.max_new, bucket.tokens)
+    short, rows = min(longest, limits.short), min(bucket.rows, bucket.tokens)
+    found: dict[Role, Bucket] = {}
+    if longest > short:
+        found["long"] = Bucket(min(rows, bucket.tokens // (short + 1)), bucket.tokens, longest)
+    return found | {"short": Bucket(rows, min(bucket.tokens, rows * short), short)}
+
+
+def table_ints(limits: Limits, paged: bool) -> int:
+    """The most that one group's schedule takes of a lane."""
+    entries = 2 * limits.rows + (0 if paged else limits.tokens)  # a snapshot adds one
+    return entries * len(Column) + (limits.tokens + 4) * paged
+
+
+class Scheduler:
+    def __init__(self, lane: Lane, live: Live, limits: Limits, bucket: Bucket | None) -> None:
+        self._lane, self._live, self._bucket = lane, live, bucket
+        self._bounds = bounds(bucket, limits) if bucket else {}
+        self._long = live.new > limits.short
+
+    def ragged(self, keys: Array) -> Schedule:
+        live = self._live
+        rows = Rows(
+            *(self._lane, live.start, live.new, keys - live.new),
+            keys=starts(keys),
+            bucket=self._bucket,
+        )
+        return Schedule([("long", rows)] if rows.count else [])
+
+    def paged(self, pages: Pages, page_size: int) -> Schedule:
+        live, lane = self._live, self._lane
+        base = pages.base + lane.add_pages(pages.flat)
+        launches: Launches = []
+        for role, chosen in (("long", self._long), ("short", ~self._long)):
+            columns = live.start[chosen], live.new[chosen], live.past[chosen]
+            launches += self._launch(role, *columns, keys=base[chosen])
+        size = self._bucket.tokens if self._bucket else live.tokens
+        at = lane.reserve(size)
+        entry, offset = np.divmod(spans(live.past, live.new), page_size)
+        page = pages.flat[np.repeat(pages.base, live.new) + entry]
+        lane.host[at : at + live.tokens] = page * page_size + offset
+        lane.host[at + live.tokens : at + size] = -1
+        return Schedule(launches, lane.device[at : at + size])
+
+    def state(self, slots: Slots) -> Schedule:
+        """Cut each row into pieces that kernels know: long ones that end in a checkpoint, in
+        waves that each start from the wave before, and then a short one that holds the drafts."""
+        live = self._live
+        body = np.where(self._long, live.new - live.drafts, 0)  # tokens before the short piece
+        plain = self._long.copy()
+        plain[slots.snapshots[:, 0]] = False
+        waves = [[np.stack([live.start, body, live.past, slots.own, slots.sources], 1)[plain]]]
+        for at in np.unique(slots.snapshots[:, 0]):
+            for wave, piece in enumerate(self._pieces(at, int(body[at]), slots)):
+                if wave == len(waves):
+                    waves.append([])
+                waves[wave].append(np.array([piece]))
+
+        launches: Launches = []
+        for pieces in map(np.concatenate, waves):
+            start, new, past, own, sources = pieces[np.argsort(-pieces[:, 1], kind="stable")].T
+            launches += self._launch("long", start, new, past, slots=own, sources=sources)
+        rest = live.new > body
+        launches += self._launch(
+            *("short", (live.start + body)[rest], (live.new - body)[rest]),
+            (live.past + body)[rest],
+            drafts=live.drafts[rest],
+            slots=slots.own[rest],
+            sources=np.where(self._long, slots.own, slots.sources)[rest],
+        )
+        return Schedule(launches)
+
+    def _pieces(self, at: int, body: int, slots: Slots) -> Iterator[tuple[int, ...]]:
+        """A row's long pieces: from slot to slot through its snapshots, and its own on the way.
+
+        Tokens between the body and a later snapshot run again in the short piece.
+        """
+        past, source = int(self._live.past[at]), int(slots.sources[at])
+        shift = int(self._live.start[at]) - past
+        stops = slots.snapshots[slots.snapshots[:, 0] == at, 1:].tolist()
+        if body:
+            stops.insert(0, [past + body, int(slots.own[at])])
+        for position, slot in sorted(stops, key=lambda stop: stop[0]):
+            yield shift + past, position - past, past, slot, source
+            past, source = position, slot
+
+    def _launch(self, role: Role, start: Array, new: Array, past: Array, **more: Array) -> Launches:
+        if not (role in self._bounds if self._bucket else len(new)):
+            return []
+        return [(role, Rows(self._lane, start, new, past, bucket=self._bounds.get(role), **more))]

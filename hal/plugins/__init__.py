@@ -1,0 +1,46 @@
+"""The vendor's side: all that a driver imports, beside the names of `hal` itself."""
+
+from hal.fields import Array, spans, starts
+from hal.ops.attention import AttentionCall
+from hal.ops.base import Cache, Role
+from hal.ops.conv import ConvCall
+from hal.ops.latent import AbsorbedCall, LatentCall
+from hal.ops.merge import Merge, MergeCall
+from hal.ops.paged import QUANTISED, Gather, Scale, Write
+from hal.ops.ragged import RaggedCall
+from hal.ops.scan import POSITION_TILE, ScanCall, ScanShape, ScanSpec
+from hal.planning.rows import Column, Rows
+from hal.plugins.hooks import hookimpl
+from hal.plugins.kernel import Kernel, Setup
+from hal.tensors import Scratch, as_bits, to_device
+
+__all__ = [
+    "POSITION_TILE",
+    "QUANTISED",
+    "AbsorbedCall",
+    "Array",
+    "AttentionCall",
+    "Cache",
+    "Column",
+    "ConvCall",
+    "Gather",
+    "Kernel",
+    "LatentCall",
+    "Merge",
+    "MergeCall",
+    "RaggedCall",
+    "Role",
+    "Rows",
+    "Scale",
+    "ScanCall",
+    "ScanShape",
+    "ScanSpec",
+    "Scratch",
+    "Setup",
+    "Write",
+    "as_bits",
+    "hookimpl",
+    "spans",
+    "starts",
+    "to_device",
+]

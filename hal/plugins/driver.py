@@ -1,0 +1,142 @@
+"""What a driver is."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from hal import checking
+from hal.cache.groups import DEFAULT_PAGE_SIZE, check_spec
+from hal.errors import HalError, require_int
+from hal.fields import ByGroup
+from hal.limits import Limits, check_limits
+from hal.ops.base import Part, Spec, StateSpec, require_dtype
+from hal.plugins.kernel import Kernel
+
+if TYPE_CHECKING:
+    from hal.runtime import Runtime
+
+
+class Driver(ABC):
+    """One kind of chip. `hal.select` makes an instance for one device."""
+
+    name: ClassVar[str]
+    interface: ClassVar[int]
+    """The version of the plugin interface that it was written for."""
+    priority: ClassVar[int]
+    """Of the available drivers, the highest is selected."""
+    device_type: ClassVar[str]
+
+    @classmethod
+    def present(cls) -> bool:
+        """Whether the machine has its chip. This must create no device context."""
+        return True
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        """Why it cannot run on its chip here, if it cannot. This must create no device context."""
+        return None
+
+    @classmethod
+    def cannot_emulate(cls) -> str | None:
+        """Why it cannot run on the CPU instead, if it cannot."""
+        return "it has no emulation"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def __repr__(self) -> str:
+        return f"{self.name} driver on {self.device}{' (emulated)' if self.emulated else ''}"
+
+    @property
+    def emulated(self) -> bool:
+        return self.device.type != self.device_type
+
+    @abstractmethod
+    def kernels(self) -> Sequence[type[Kernel[Any]]]:
+        """Its kernels, best first."""
+
+    def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
+        """Kernels for what all others decline. `Runtime.explain` shows each use."""
+        return ()
+
+    def stream(self) -> torch.Stream | None:
+        """The stream that calls now go to; None where they run at once."""
+        return None if self.device.type == "cpu" else torch.accelerator.current_stream(self.device)
+
+    def capturing(self) -> bool:
+        """Whether launches are now being recorded into a graph."""
+        return False
+
+    def record_graph(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        """Record the function's launches. Returns what replays them, and its result."""
+        raise HalError(f"the {self} has no graphs")
+
+    def free_memory(self) -> int:
+        """Bytes that could be allocated on the device now."""
+        if self.device.type != "cpu":
+            return torch.accelerator.get_memory_info(self.device)[0]
+        info = Path("/proc/meminfo")
+        for line in info.read_text().splitlines() if info.exists() else ():
+            if line.startswith("MemAvailable:"):
+                return int(line.split()[1]) * 1024
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+    def layout(
+        self, spec: Spec, limits: Limits, dtype: torch.dtype, page_size: int | None = None
+    ) -> dict[str, Part]:
+        """The parts of one page or slot of a layer. Nothing is allocated."""
+        check_spec(spec)
+        check_limits(limits)
+        require_dtype("dtype", dtype)
+        size = DEFAULT_PAGE_SIZE if page_size is None else require_int("page_size", page_size)
+        parts = spec._parts(limits, dtype, size)
+        if isinstance(spec, StateSpec) and checking.enabled():
+            parts[checking.SPAN] = checking.SPAN_PART
+        return parts
+
+    def open(
+        self,
+        layers: Mapping[str, Spec],
+        limits: Limits,
+        *,
+        dtype: torch.dtype,
+        page_size: ByGroup[int] | None = None,
+        num_pages: ByGroup[int] | None = None,
+        num_slots: ByGroup[int] | None = None,
+        memory: int | str | None = None,
+        align: int | str | None = None,
+        shared: Mapping[str, str] | None = None,
+        cache_groups: Mapping[str, Sequence[str]] | None = None,
+        workspace: torch.Tensor | None = None,
+        context_chunk: int | None = None,
+        kernels: Sequence[str] | None = None,
+    ) -> Runtime:
+        """Pick kernels, reserve workspace, allocate and compile.
+
+        Args:
+            page_size: Tokens in a page, by default 16.
+            num_pages, num_slots, memory: How much cache to allocate. Slots default to
+                `limits.rows`, and pages get the rest of `memory`. With none of the three, the
+                engine allocates and calls `Runtime.bind`.
+            align: Bytes that each of `Runtime.regions()` starts and ends on a multiple of.
+            shared: From a layer that only attends to the layer whose cache it reads.
+            cache_groups: From a group's name to its layers, where the default will not do.
+            workspace: The engine's own uint8 scratch, for all lanes.
+            context_chunk: Cached tokens that MLA's prefill expands at a time, by default 4,096
+                or `limits.tokens` if that is more.
+            kernels: Patterns, such as "triton-*", for the names of the only kernels to use.
+        """
+        from hal.runtime import Runtime  # which builds on the plugins that import this file
+
+        runtime = Runtime(
+            *(self, layers, limits, dtype, page_size, shared or {}, cache_groups or {}),
+            *(workspace, context_chunk, kernels),
+        )
+        runtime._allocate(num_pages, num_slots, memory, align)
+        return runtime

@@ -1,0 +1,84 @@
+"""What a kernel is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from hal.limits import Limits
+from hal.ops.base import Cache, Part, Role, Spec
+from hal.planning.rows import Rows
+
+if TYPE_CHECKING:
+    from hal.plugins.driver import Driver
+
+S = TypeVar("S", bound=Spec, covariant=True)
+
+
+@dataclass(frozen=True)
+class Setup(Generic[S]):
+    """All that is known at `open` about the job offered to a kernel."""
+
+    driver: "Driver"
+    spec: S
+    role: Role
+    limits: Limits
+    dtype: torch.dtype
+    page_size: int
+    parts: Mapping[str, Part]
+    context_chunk: int  # cached MLA tokens that are expanded at a time
+    choose: Callable[[Spec, Role], "Kernel[Spec]"]  # the best kernel for a part of the job
+
+
+class Kernel(ABC, Generic[S]):
+    """Serves one spec in one role: it plans once a step, and runs once a layer.
+
+    | Role       | Serves                                       | `run` gets           |
+    |------------|----------------------------------------------|----------------------|
+    | `long`     | rows of more than `limits.short` new tokens  | the spec's call      |
+    | `short`    | decode and verify rows                       | the spec's call      |
+    | `write`    | a paged cache; it has no plan                | `Write`              |
+    | `gather`   | MLA's cache, for prefill                     | `Gather`             |
+    | `absorbed` | MLA's short rows, on the latent              | `AbsorbedCall`       |
+    | `merge`    | `Merge`; it has no plan                      | `MergeCall`          |
+    """
+
+    name: ClassVar[str]
+    specs: ClassVar[tuple[type[Spec], ...]]
+    roles: ClassVar[tuple[Role, ...]]
+
+    alignment = 1
+    """Bytes. Above 1, activations and `out` have a dense last axis, whose vectors start on
+    multiples of gcd(alignment, their size). The core copies those that do not."""
+    adjacent = False
+    """Whether its rows' tokens must be adjacent, from 0. The core gathers those that are not."""
+    capturable = False
+    """Whether its launches depend only on a bucket's bounds."""
+    workspace = 0
+    """Bytes of scratch. Kernels share it, so it holds anything when `run` starts."""
+    metadata = 0
+    """Ints of the tables that it derives in one step."""
+
+    @classmethod
+    def decline(cls, setup: Setup[Any]) -> str | None:
+        """Why the kernel cannot do this job, if it cannot."""
+        return None
+
+    def __init__(self, setup: Setup[S]) -> None:
+        self.setup = setup
+        self.spec = setup.spec
+        self.device = setup.driver.device
+
+    def bind(self, caches: Sequence[Cache]) -> None:  # noqa: B027
+        """Compile for the caches of all its layers. It may be called again, with others."""
+
+    def plan(self, rows: Rows) -> Any:
+        """What `run` needs for these rows."""
+        return rows
+
+    @abstractmethod
+    def run(self, plan: Any, call: Any, cache: Cache, workspace: Tensor) -> None:
+        """Write the rows' tokens of `call.out` and `call.lse`, and no others."""

@@ -1,0 +1,94 @@
+"""Checking, staging and carving tensors."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hal.errors import HalError
+from hal.fields import Array
+from hal.ops.base import FLOATS, Arg
+
+SCRATCH_ALIGN = 256
+
+
+def check_tensor(
+    arg: Arg, tensor: Any, length: int, dtype: torch.dtype, device: torch.device
+) -> None:
+    """`length` is the least that the leading axis must hold."""
+    name = arg.label or arg.name
+    if not isinstance(tensor, Tensor):
+        raise HalError(f"{name} must be a tensor, not {tensor!r:.80}")
+    shape = tensor.shape
+    if (shape[1:] if arg.leading else shape) != arg.shape:
+        wanted = ", ".join(map(str, (arg.leading, *arg.shape) if arg.leading else arg.shape))
+        raise HalError(f"{name} has shape {list(shape)}, and must be [{wanted}]")
+    if arg.leading and shape[0] < length:
+        raise HalError(f"{name} holds {shape[0]} {arg.leading}, and the step has {length}")
+    if tensor.dtype != dtype and not (arg.parameter and tensor.dtype in FLOATS):
+        wanted = "float32, bfloat16 or float16" if arg.parameter else str(dtype)
+        raise HalError(f"{name} is {tensor.dtype}, and must be {wanted}")
+    if tensor.device != device:
+        raise HalError(f"{name} is on {tensor.device}, and the runtime is on {device}")
+
+
+def is_aligned(tensor: Tensor, alignment: int) -> bool:
+    """Whether the last axis is dense, and each vector along it as aligned as its size allows."""
+    if alignment == 1:
+        return True
+    *outer, last = tensor.stride()
+    size, width = tensor.element_size(), tensor.shape[-1]
+    found = math.gcd(tensor.data_ptr(), math.gcd(*outer) * size)
+    return (last == 1 or width == 1) and found % math.gcd(alignment, width * size) == 0
+
+
+def aligned(tensor: Tensor, alignment: int) -> Tensor:
+    if is_aligned(tensor, alignment):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """A view that indexing works on: devices lack many operations on 8-bit floats."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def to_device(array: Array, device: torch.device) -> Tensor:
+    """A copy of a host array, made without waiting for the device."""
+    return torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
+
+
+class Scratch:
+    """Named tensors laid out in a kernel's workspace."""
+
+    def __init__(self, **tensors: tuple[tuple[int, ...], torch.dtype]) -> None:
+        self._layout = []
+        self._views: dict[int, dict[str, Tensor]] = {}
+        self.bytes = 0
+        for name, (shape, dtype) in tensors.items():
+            size = math.prod(shape) * dtype.itemsize
+            self._layout.append((name, slice(self.bytes, self.bytes + size), shape, dtype))
+            self.bytes += size + -size % SCRATCH_ALIGN
+
+    def views(self, workspace: Tensor) -> dict[str, Tensor]:
+        address = workspace.data_ptr()
+        if address not in self._views:
+            with torch.inference_mode(False):
+                self._views[address] = {
+                    name: workspace[where].view(dtype).view(shape)
+                    for name, where, shape, dtype in self._layout
+                }
+        return self._views[address]
