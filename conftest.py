@@ -1,0 +1,59 @@
+"""The device matrix: which drivers and dtypes the tests run on, and why any is skipped."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.device_count():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+os.environ.pop("HAL_DRIVER", None)
+torch.set_num_threads(1)  # a second thread on a busy core costs ten times what it gains
+
+import hal  # noqa: E402
+
+DTYPES = ["float32", "bfloat16", "float16"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--driver", action="append", help="test only this driver; may be repeated")
+    parser.addoption("--all-dtypes", action="store_true", help="on emulated drivers too")
+    parser.addoption("--offline", action="store_true", help="skip tests that download a model")
+
+
+def pytest_generate_tests(metafunc):
+    if "driver" in metafunc.fixturenames:
+        names = metafunc.config.getoption("driver") or ["cpu", "cuda"]
+        metafunc.parametrize("driver", names, indirect=True, scope="session")
+
+
+def available(name):
+    return any(status.name == name and status.available for status in hal.drivers())
+
+
+def pytest_collection_modifyitems(config, items):
+    on_device = {status.name for status in hal.drivers() if status.available}
+    kept, dropped = [], []
+    for item in items:
+        params = getattr(item, "callspec", None) and item.callspec.params
+        name, dtype = (params.get(key) if params else None for key in ("driver", "dtype"))
+        slow = name and name not in on_device and dtype in DTYPES[1:]
+        wanted = config.getoption("all_dtypes") or item.get_closest_marker("every_dtype")
+        (dropped if slow and not wanted else kept).append(item)
+        if item.get_closest_marker("gpu") and not on_device & ({name or "cuda"} - {"cpu"}):
+            item.add_marker(pytest.mark.skip(reason="needs a driver on a real accelerator"))
+        if item.get_closest_marker("hub") and config.getoption("offline"):
+            item.add_marker(pytest.mark.skip(reason="--offline, and it downloads a model"))
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.fixture(scope="session")
+def driver(request):
+    """On its own device where there is one, and emulated otherwise."""
+    return hal.select(request.param, device=None if available(request.param) else "cpu")
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    return getattr(torch, request.param)

@@ -1,0 +1,1 @@
+"""The built-in drivers. They use only the public names of `hal` and `hal.plugins`."""

@@ -1,0 +1,24 @@
+"""The `cpu` driver: the plain-torch kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import hal
+from hal.plugins import Kernel, hookimpl
+
+from ..torch_kernels import KERNELS
+
+
+class CpuDriver(hal.Driver):
+    name = "cpu"
+    interface = 1
+    priority = 0
+    device_type = "cpu"
+
+    def kernels(self) -> Sequence[type[Kernel[Any]]]:
+        return KERNELS
+
+
+@hookimpl
+def hal_drivers() -> list[type[hal.Driver]]:
+    return [CpuDriver]

@@ -1,0 +1,167 @@
+"""softmax(q·kᵀ)·v over groups of rows of similar length, padded to one shape.
+
+A group's keys are read once, and its queries go by in blocks, so memory is linear in the context.
+Padding repeats a row's own last token or key: no row ever touches memory that is not its own.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import (
+    AbsorbedCall,
+    Array,
+    AttentionCall,
+    Cache,
+    Kernel,
+    RaggedCall,
+    Rows,
+    to_device,
+)
+
+from .pages import Cells, locate, read
+
+S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
+
+GROUP_KEYS = 1 << 14  # read at once, unless one row has more
+BLOCK_SCORES = 1 << 22  # held at once, unless one query has more
+BLOCK_QUERIES = 256  # smaller blocks skip more of the causal mask's hidden half
+
+
+class Group(NamedTuple):
+    tokens: Tensor  # [rows, queries]
+    cells: Cells  # [rows, keys] each
+    last: Tensor  # [rows, queries]: the last key that each query sees
+    blocks: list[tuple[slice, slice]]  # queries, and the keys that any of them sees
+    real: Tensor  # the entries of tokens.flatten() that are not padding
+
+
+def _similar(new: Array, keys: Array) -> Iterator[Array]:
+    """Groups of rows whose sizes are within a factor of two, or small."""
+    kinds = np.frexp(new - 1)[1] * 64 + np.frexp(keys.clip(128) - 1)[1]
+    for kind in np.unique(kinds):
+        alike = np.flatnonzero(kinds == kind)
+        size = max(1, GROUP_KEYS // max(1, keys[alike].max(), new[alike].max()))
+        yield from (alike[at : at + size] for at in range(0, len(alike), size))
+
+
+class _Softmax(Kernel[S]):
+    window: int | None = None
+    soft_cap: float | None = None
+    causal = True
+
+    def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
+        return locate(rows, which, positions, self)
+
+    def plan(self, rows: Rows) -> list[Group]:
+        first = np.zeros_like(rows.past)
+        if self.window is not None:
+            first = (rows.past - self.window + 1).clip(0)
+        keys = rows.past + rows.new - first
+        groups = []
+        for which in _similar(rows.new, keys):
+            new, count = rows.new[which, None], keys[which, None]
+            query = np.arange(new.max())
+            index = np.minimum(query, new - 1)
+            last = count - new + index if self.causal else np.broadcast_to(count - 1, index.shape)
+            positions = first[which, None] + np.minimum(np.arange(count.max()), count - 1)
+            groups.append(
+                Group(
+                    to_device(rows.start[which, None] + index, self.device),
+                    self.cells(rows, which[:, None], positions),
+                    to_device(last, self.device),
+                    list(self._blocks(last)),
+                    to_device(np.flatnonzero(query < new), self.device),
+                )
+            )
+        return groups
+
+    def _blocks(self, last: Array) -> Iterator[tuple[slice, slice]]:
+        per_query = len(last) * self.spec.heads * max(1, last.max() + 1)
+        size = int(np.clip(BLOCK_SCORES // per_query, 1, BLOCK_QUERIES))
+        for at in range(0, last.shape[1], size):
+            block = last[:, at : at + size]
+            low = 0 if self.window is None else max(0, block.min() - self.window + 1)
+            yield slice(at, at + size), slice(low, max(0, block.max() + 1))
+
+    def attend(
+        self, group: Group, q: Tensor, k: Tensor, v: Tensor, call: Any, sinks: Tensor | None = None
+    ) -> None:
+        """q [rows, queries, H, D]; k and v float32 [rows, keys, Hkv, D or Dv]."""
+        q = (q.float() * self.spec.softmax_scale).unflatten(2, (k.shape[2], -1)).transpose(1, 2)
+        k, v = k.permute(0, 2, 3, 1), v.transpose(1, 2)
+        outs, lses = [], []
+        for queries, keys in group.blocks:
+            block = q[:, :, queries]
+            scores = (block.flatten(2, 3) @ k[..., keys]).unflatten(2, block.shape[2:4])
+            if self.soft_cap is not None:
+                scores = (scores / self.soft_cap).tanh_().mul_(self.soft_cap)
+            behind = group.last[:, queries, None] - torch.arange(
+                keys.start, keys.stop, device=self.device
+            )
+            hidden = behind < 0 if self.window is None else (behind < 0) | (behind >= self.window)
+            lse = scores.masked_fill_(hidden[:, None, :, None], -torch.inf).logsumexp(-1)
+            if sinks is not None:
+                lse = torch.logaddexp(lse, sinks.float().reshape(len(k[0]), 1, -1))
+            weights = scores.sub_(lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp_()
+            out = (weights.flatten(2, 3) @ v[:, :, keys]).unflatten(2, block.shape[2:4])
+            outs.append(out.masked_fill_(lse[..., None] == -torch.inf, 0))
+            lses.append(lse)
+        tokens = group.tokens.flatten()[group.real]
+        for target, parts in (call.out, outs), (call.lse, lses):
+            if target is not None:
+                whole = torch.cat(parts, 2).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+                target[tokens] = whole[group.real].to(target.dtype)
+
+
+class TorchAttention(_Softmax[hal.Attention]):
+    name = "torch-attention"
+    specs = (hal.Attention,)
+    roles = ("long", "short")
+
+    def __init__(self, setup: Any) -> None:
+        super().__init__(setup)
+        self.window, self.soft_cap = self.spec.window, self.spec.soft_cap
+
+    def run(self, plan: list[Group], call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
+        for group in plan:
+            k = read(cache["k"], group.cells, call.k_scale)
+            v = read(cache["v"], group.cells, call.v_scale)
+            self.attend(group, call.q[group.tokens], k, v, call, call.sinks)
+
+
+class TorchAbsorbed(_Softmax[hal.LatentAttention]):
+    name = "torch-absorbed"
+    specs = (hal.LatentAttention,)
+    roles = ("absorbed",)
+
+    def run(self, plan: list[Group], call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
+        for group in plan:
+            latent = read(cache["latent"], group.cells, call.latent_scale)[:, :, None]
+            k = torch.cat([latent, read(cache["rope"], group.cells)[:, :, None]], -1)
+            q = torch.cat([call.q_latent[group.tokens], call.q_rope[group.tokens]], -1)
+            self.attend(group, q, k, latent, call)
+
+
+class TorchRagged(_Softmax[hal.RaggedAttention]):
+    name = "torch-ragged"
+    specs = (hal.RaggedAttention,)
+    roles = ("long",)
+
+    def __init__(self, setup: Any) -> None:
+        super().__init__(setup)
+        self.causal = self.spec.causal
+
+    def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
+        # A row without keys borrows key 0. All its scores are hidden, and its output is zeroed.
+        keys = np.where(positions < 0, 0, rows.keys[which] + positions)
+        return (to_device(keys, self.device),)
+
+    def run(self, plan: list[Group], call: RaggedCall, cache: Cache, workspace: Tensor) -> None:
+        for group in plan:
+            k, v = call.k[group.cells].float(), call.v[group.cells].float()
+            self.attend(group, call.q[group.tokens], k, v, call)

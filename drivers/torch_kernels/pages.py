@@ -1,0 +1,89 @@
+"""Writing tokens into pages, and reading them back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import (
+    QUANTISED,
+    Array,
+    Cache,
+    Gather,
+    Kernel,
+    Rows,
+    Scale,
+    Write,
+    as_bits,
+    spans,
+    to_device,
+)
+
+Cells = tuple[Tensor, ...]  # page and offset
+
+
+def locate(rows: Rows, which: Array, positions: Array, kernel: Kernel[Any]) -> Cells:
+    entries, offsets = np.divmod(positions, kernel.setup.page_size)
+    return tuple(to_device(x, kernel.device) for x in (rows.pages(which, entries), offsets))
+
+
+def read(part: Tensor, cells: Cells, scale: Scale = None) -> Tensor:
+    values = as_bits(part)[cells].view(part.dtype).float()
+    return values if scale is None else values * _number(scale)
+
+
+def _number(scale: float | Tensor) -> float | Tensor:
+    return scale.reshape(()).float() if isinstance(scale, Tensor) else scale
+
+
+def _stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
+    if dtype in QUANTISED:
+        values = values.float() if scale is None else values.float() / _number(scale)
+        if dtype.is_floating_point:
+            values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        else:
+            values = values.round().clamp(-127, 127)
+    return as_bits(values.to(dtype))
+
+
+class TorchWrite(Kernel[hal.Spec]):
+    name = "torch-write"
+    specs = (hal.Attention, hal.LatentAttention)
+    roles = ("write",)
+
+    def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
+        size = self.setup.page_size
+        tokens = min(len(call.locations), *map(len, call.values.values()))
+        if not tokens:
+            return
+        where = call.locations[:tokens].long()
+        source: Tensor | slice = slice(tokens)
+        if not call.dense:
+            # Dropping entries would wait for the device, so they repeat a valid write instead.
+            valid = (where >= 0) & (where < size * len(next(iter(cache.values()))))
+            own = torch.arange(tokens, device=self.device)
+            source = torch.where(valid, own, valid.int().argmax())
+            where = torch.where(valid, where, 0)[source]
+        cells = where // size, where % size
+        for name, values in call.values.items():
+            part = as_bits(cache[name])
+            stored = _stored(values[source], cache[name].dtype, call.scales[name])
+            part[cells] = stored if call.dense else torch.where(valid.any(), stored, part[cells])
+
+
+class TorchGather(Kernel[hal.LatentAttention]):
+    name = "torch-gather"
+    specs = (hal.LatentAttention,)
+    roles = ("gather",)
+
+    def plan(self, rows: Rows) -> tuple[Tensor, Cells]:
+        which = np.repeat(np.arange(len(rows.new)), rows.new)
+        cells = locate(rows, which, spans(rows.past, rows.new), self)
+        return to_device(spans(rows.start, rows.new), self.device), cells
+
+    def run(self, plan: Any, call: Gather, cache: Cache, workspace: Tensor) -> None:
+        tokens, cells = plan
+        for name, target in call.targets.items():
+            target[tokens] = read(cache[name], cells, call.scales[name]).to(target.dtype)
