@@ -1,0 +1,210 @@
+"""Launching the attention kernel for paged keys, ragged keys and MLA's latent."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import (
+    QUANTISED,
+    AbsorbedCall,
+    AttentionCall,
+    Cache,
+    RaggedCall,
+    Rows,
+    Scale,
+    Scratch,
+    Setup,
+)
+
+from . import tiles
+from .attention_kernel import Columns, Constants, attend, combine
+from .machine import machine_of
+from .pages import part_type, with_heads
+from .program import (
+    INT,
+    ROWS,
+    SCALE,
+    Program,
+    Signature,
+    TritonKernel,
+    cdiv,
+    floats_type,
+    padded,
+    pointer,
+    unreadable,
+    view,
+    view_type,
+)
+
+S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
+
+LEAST_SPLIT = 256  # keys
+SPLIT_WAVES = 2  # programs to a processor that splitting aims at
+
+
+class Plan(NamedTuple):
+    table: tuple[Tensor, int, int]
+    programs: int
+    row_tiles: int = 0
+    splits: int = 1
+    row_pairs: int = 0
+
+
+def _columns(count: int, first: int = 0) -> Columns:
+    return Columns(first, count, padded(count))
+
+
+def _constants(setup: Setup[Any]) -> Constants | None:
+    """None if no tile fits the device."""
+    spec = setup.spec
+    latent = isinstance(spec, hal.LatentAttention)
+    if latent:
+        kv_heads, main, tail = 1, _columns(spec.latent_dim), _columns(spec.rope_dim)
+        value = main
+    else:
+        kv_heads, main, tail = spec.kv_heads, _columns(spec.head_dim), _columns(0)
+        half = main.block // 2
+        if half >= 16 and padded(spec.head_dim - half) < half:
+            main, tail = _columns(half), _columns(spec.head_dim - half, half)
+        value = _columns(spec.out_dim)
+    group, short = spec.heads // kv_heads, setup.role != "long"
+    stored = getattr(spec, "cache_dtype", None) or setup.dtype
+    found = tiles.attention(
+        machine_of(setup.driver.device),
+        key_dim=main.block + tail.block * (tail.count > 0),
+        value_dim=value.block,
+        itemsize=max(setup.dtype.itemsize, stored.itemsize),
+        pairs=group * setup.limits.short if short else None,
+    )
+    return found and Constants(
+        *(kv_heads, group, main, tail, value, latent),
+        page_size=0 if isinstance(spec, hal.RaggedAttention) else setup.page_size,
+        causal=getattr(spec, "causal", True),
+        window=getattr(spec, "window", None) or 0,
+        soft_cap=float(getattr(spec, "soft_cap", None) or 0),
+        scale=spec.softmax_scale,
+        sinks=getattr(spec, "sinks", False),
+        quantised=stored in QUANTISED,
+        short=short,
+        **found._asdict(),
+    )
+
+
+class _Softmax(TritonKernel[S]):
+    @classmethod
+    def decline(cls, setup: Setup[Any]) -> str | None:
+        if _constants(setup) is None:
+            return "no tile of heads this wide fits the device's registers and shared memory"
+        return None if isinstance(setup.spec, hal.RaggedAttention) else unreadable(setup)
+
+    def __init__(self, setup: Setup[S]) -> None:
+        super().__init__(setup)
+        sizes = _constants(setup)
+        assert sizes is not None
+        self._sizes, self._busy = sizes, SPLIT_WAVES * self.machine.processors
+        cells = self._busy * sizes.pairs if sizes.short else 0
+        self._scratch = Scratch(
+            out=((cells, sizes.value.block), torch.float32), lse=((cells,), torch.float32)
+        )
+        self.workspace = self._scratch.bytes
+
+    def _flat(self, width: int) -> Signature:
+        return view_type(self.setup.dtype, width, 2)
+
+    def _compile(self, **types: Signature) -> None:
+        floats, sizes = pointer(torch.float32), self._sizes
+        types |= {
+            "out": self._flat(sizes.value.count),
+            "lse": (pointer(torch.float32, 4), INT),
+            "sinks": floats_type(1),
+            "k_scale": SCALE,
+            "v_scale": SCALE,
+            "partial": (floats, floats),
+            "rows": ROWS,
+        }
+        self._attend = Program(self.device, attend, sizes, **types)
+        if sizes.short:
+            self._combine = Program(self.device, combine, replace(sizes, warps=4), **types)
+
+    def plan(self, rows: Rows) -> Plan:
+        sizes = self._sizes
+        if not sizes.short:
+            count = rows.tokens * sizes.group // sizes.pairs + rows.count
+            return Plan(rows.table, count * sizes.kv_heads)
+        row_pairs = rows.max_new * sizes.group
+        row_tiles = cdiv(row_pairs, sizes.pairs)
+        programs = rows.count * row_tiles * sizes.kv_heads
+        keys = self.setup.limits.context if rows.bucket else int((rows.past + rows.new).max())
+        keys = min(keys, sizes.window or keys)
+        splits = max(1, min(self._busy // programs, cdiv(keys, LEAST_SPLIT)))
+        return Plan(rows.table, programs * splits, row_tiles, splits, row_pairs)
+
+    def _launch(
+        self,
+        plan: Plan,
+        call: Any,
+        workspace: Tensor,
+        tensors: tuple[Any, ...],
+        scales: tuple[Scale, Scale] = (None, None),
+        sinks: Tensor | None = None,
+    ) -> None:
+        table, programs, row_tiles, splits, row_pairs = plan
+        out, lse = view(call.out), (self.nothing, 0) if call.lse is None else (call.lse, 1)
+        partial = self.nothing, self.nothing
+        if splits > 1:
+            views = self._scratch.views(workspace)
+            partial = views["out"], views["lse"]
+        numbers = self.floats(sinks), *map(self.scale, scales)
+        self._attend(programs, *tensors, out, lse, *numbers, partial, table, row_tiles, splits)
+        if splits > 1:
+            pairs = table[2] * row_pairs * self._sizes.kv_heads
+            self._combine(pairs, out, lse, partial, table, row_tiles, splits, row_pairs)
+
+
+class TritonAttention(_Softmax[hal.Attention]):
+    name = "triton-attention"
+    specs = (hal.Attention,)
+    roles = ("long", "short")
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        q, (k, v) = self._flat(self.spec.head_dim), (part_type(self.setup, n, caches) for n in "kv")
+        self._compile(q=q, q_tail=q, k=k, k_tail=k, v=v)
+
+    def run(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
+        q, k, v = view(call.q), view(cache["k"]), view(cache["v"])
+        scales = call.k_scale, call.v_scale
+        self._launch(plan, call, workspace, (q, q, k, k, v), scales, call.sinks)
+
+
+class TritonRagged(_Softmax[hal.RaggedAttention]):
+    name = "triton-ragged"
+    specs = (hal.RaggedAttention,)
+    roles = ("long",)
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        keys = self._flat(self.spec.head_dim)
+        self._compile(q=keys, q_tail=keys, k=keys, k_tail=keys, v=self._flat(self.spec.out_dim))
+
+    def run(self, plan: Plan, call: RaggedCall, cache: Cache, workspace: Tensor) -> None:
+        q, k = view(call.q), view(call.k)
+        self._launch(plan, call, workspace, (q, q, k, k, view(call.v)))
+
+
+class TritonAbsorbed(_Softmax[hal.LatentAttention]):
+    name = "triton-absorbed"
+    specs = (hal.LatentAttention,)
+    roles = ("absorbed",)
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        latent, rope = (part_type(self.setup, name, caches) for name in ("latent", "rope"))
+        q, q_tail = self._flat(self.spec.latent_dim), self._flat(self.spec.rope_dim)
+        self._compile(q=q, q_tail=q_tail, k=latent, k_tail=rope, v=latent)
+
+    def run(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
+        latent, rope = with_heads(cache["latent"], 4), with_heads(cache["rope"], 4)
+        tensors = view(call.q_latent), view(call.q_rope), latent, rope, latent
+        self._launch(plan, call, workspace, tensors, (call.latent_scale, call.latent_scale))

@@ -1,0 +1,121 @@
+"""Device functions that all the kernels use, and their repairs for Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import triton
+import triton.language as tl
+
+from hal.plugins import Column
+
+from . import program
+
+Args: TypeAlias = tl.tuple  # a pointer with its strides, or several of those
+
+INTERPRETED = tl.constexpr(program.INTERPRETED)
+ABSENT = tl.constexpr(program.ABSENT)
+LOG2E = tl.constexpr(1.4426950408889634)
+LN2 = tl.constexpr(0.6931471805599453)
+COLUMNS = tl.constexpr(len(Column))
+START, NEW, PAST, PACKED, DRAFTS, SLOT, SOURCE, KEYS = (tl.constexpr(int(c)) for c in Column)
+
+
+def _interpreted_steps(*bounds: Any) -> range:
+    """Triton 3.6 cannot take a loaded value as a loop's bound under NumPy 2.4 or newer."""
+    return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else int(b) for b in bounds))
+
+
+steps: Callable[..., Any] = _interpreted_steps if program.INTERPRETED else tl.range
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """`triton.jit` for a device function. The interpreter would patch all of `tl` on each call."""
+    jitted = triton.jit(function)
+    return jitted.rewrite() if program.INTERPRETED else jitted
+
+
+@inline
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x.to(dtype)`. The interpreter truncates to bfloat16, so round first."""
+    if INTERPRETED and x.dtype != dtype:
+        x = x.to(tl.float32)
+        if dtype == tl.bfloat16:
+            bits = x.to(tl.int32, bitcast=True)
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+            x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+    return x.to(dtype)
+
+
+@inline
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
+    """total + a·b in float32. The interpreter's bfloat16 arithmetic is garbage."""
+    if INTERPRETED:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=precision)
+
+
+@inline
+def when(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`flag & mask`, for a scalar flag. The interpreter broadcasts one as an integer."""
+    mask &= flag
+    return mask != 0 if INTERPRETED else mask
+
+
+@inline
+def silu(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(x, 1 + tl.exp2(x * -LOG2E))
+
+
+@inline
+def load_floats(floats: Args, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32, whichever type the code in `floats` names; 0 if masked or absent."""
+    base, code = floats[0], floats[1]
+    wide = tl.load(base.to(tl.pointer_type(tl.float32)) + offsets, when(code == 0, mask), 0.0)
+    half = (code == 1) | (code == 2)
+    bits = tl.load(base.to(tl.pointer_type(tl.int16)) + offsets, when(half, mask), 0)
+    brain = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    return tl.where(half, tl.where(code == 1, brain, bits.to(tl.float16, bitcast=True)), wide)
+
+
+@inline
+def store_floats(floats: Args, offsets: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    base, code = floats[0], floats[1]
+    if code == 0:
+        tl.store(base.to(tl.pointer_type(tl.float32)) + offsets, x, mask)
+    elif code == 1:
+        tl.store(base.to(tl.pointer_type(tl.bfloat16)) + offsets, narrow(x, tl.bfloat16), mask)
+    else:
+        tl.store(base.to(tl.pointer_type(tl.float16)) + offsets, x.to(tl.float16), mask)
+
+
+@inline
+def load_scale(scale: Args) -> tl.tensor:
+    return tl.where(scale[1] == ABSENT, scale[2], load_floats(scale, 0, scale[1] != ABSENT))
+
+
+@inline
+def entry_of(rows: Args, row: tl.tensor) -> tl.tensor:
+    """The address of a row's entry, to which a column is added."""
+    return rows[0] + rows[1] + row * COLUMNS
+
+
+@inline
+def find_row(
+    rows: Args, tile: tl.tensor, per_token: tl.constexpr, size: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The entry of the row that owns a tile, and the tile's number within that row.
+
+    Tiles hold `size` items, and a token has `per_token`. Row r's tiles start at
+    PACKED * per_token // size + r, which leaves each row enough and needs no table of tiles.
+    A tile may lie past its row's end.
+    """
+    found = tl.zeros([128], tl.int32)
+    begins = tl.zeros([128], tl.int32)
+    for low in steps(0, rows[2], 128):
+        row = low + tl.arange(0, 128)
+        packed = tl.load(entry_of(rows, row) + PACKED, row < rows[2], 0)
+        first = (packed.to(tl.int64) * per_token // size).to(tl.int32) + row
+        reached = (row < rows[2]) & (first <= tile)
+        found = tl.where(reached, row, found)
+        begins = tl.where(reached, first, begins)
+    return entry_of(rows, tl.max(found, 0)), tile - tl.max(begins, 0)

@@ -1,0 +1,181 @@
+"""Compiling a kernel once, for a stated signature, and launching it.
+
+Triton's own dispatch compiles again whenever an integer becomes 1 or a multiple of 16, or a
+pointer's alignment changes. Stating types and alignments up front rules that out, and makes
+launches cheaper.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import is_dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+import hal
+from hal.plugins import Kernel, Scale, Setup
+
+from .machine import machine_of
+
+S = TypeVar("S", bound=hal.Spec)
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+VECTOR_BYTES = 16
+TYPE_NAMES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e5m2: "fp8e5",
+    torch.int32: "i32",
+}
+FLOAT_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ABSENT = 3
+
+
+class Type(NamedTuple):
+    name: str
+    multiple: int = 1  # of bytes for a pointer, of the value for an integer
+
+
+Signature: TypeAlias = Type | tuple["Signature", ...]
+
+INT, STRIDE = Type("i32"), Type("i64")
+ROWS = (Type("*i32", VECTOR_BYTES), INT, INT)
+
+
+def pointer(dtype: torch.dtype, align: int = VECTOR_BYTES) -> Type:
+    return Type("*" + TYPE_NAMES[dtype], align)
+
+
+def view_type(
+    dtype: torch.dtype, width: int, strides: int, bound: Iterable[Tensor] = ()
+) -> tuple[Type, ...]:
+    """Of `view(tensor)`, for a dense last axis of `width`: an activation, or the `bound` parts."""
+    align = math.gcd(VECTOR_BYTES, width * dtype.itemsize)
+    for tensor in bound:
+        align = math.gcd(align, tensor.data_ptr(), math.gcd(*tensor.stride()[:-1]) * dtype.itemsize)
+    return pointer(dtype, align), *[Type("i64", align // dtype.itemsize)] * strides
+
+
+def view(tensor: Tensor) -> tuple[Any, ...]:
+    """(pointer, every stride but the last)"""
+    return tensor, *tensor.stride()[:-1]
+
+
+def floats_type(strides: int) -> tuple[Type, ...]:
+    """Of `TritonKernel.floats`: one compilation serves every dtype, and None."""
+    return Type("*i16", 2), INT, *[STRIDE] * strides
+
+
+SCALE = (*floats_type(0), Type("fp32"))
+
+
+class Program:
+    """A kernel whose last argument, `S`, is a frozen dataclass of all its constants.
+
+    Arguments that `types` does not name are int32.
+    """
+
+    def __init__(
+        self, device: torch.device, kernel: Any, constants: Any, **types: Signature
+    ) -> None:
+        self._kernel, self._constants, self._device = kernel, constants, device
+        if not INTERPRETED:
+            signature = tuple(types.get(name, INT) for name in kernel.arg_names[:-1])
+            self._kernel = _load(device, kernel, signature, constants)
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        if INTERPRETED or torch.cuda.current_device() == self._device.index:
+            self._kernel[programs, 1, 1](*args, self._constants)
+        else:
+            with torch.cuda.device(self._device):
+                self._kernel[programs, 1, 1](*args, self._constants)
+
+
+def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
+    """Compile for the device's architecture. This needs no GPU."""
+    hints = {}
+
+    def names(given: Signature, path: tuple[int, ...]) -> Any:
+        if not isinstance(given, Type):
+            return tuple(names(inner, (*path, at)) for at, inner in enumerate(given))
+        if given.multiple > 1:
+            hints[path] = [["tt.divisibility", given.multiple]]
+        return given.name
+
+    signature = dict(zip(kernel.arg_names, names(types, ())))
+    machine = machine_of(device)
+    compiled = triton.compile(
+        ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
+        target=GPUTarget("cuda", machine.capability, 32),
+        options={"num_warps": constants.warps, "num_stages": constants.stages}
+        | ({"maxnreg": constants.registers} if getattr(constants, "registers", 0) else {}),
+    )
+    if compiled.metadata.shared > machine.shared:
+        raise hal.HalError(
+            f"{kernel.__name__} needs {compiled.metadata.shared} bytes of shared memory for "
+            f"{constants}, and {device} has {machine.shared}"
+        )
+    return compiled
+
+
+def _folded(constants: Any) -> Any:
+    """With each field a `tl.constexpr`, which is how the compiler must meet it."""
+    own = vars(constants).items()
+    return replace(constants, **{n: tl.constexpr(_folded(x) if is_dataclass(x) else x) for n, x in own})
+
+
+@cache
+def _load(device: torch.device, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
+    compiled = build(device, kernel, types, constants)
+    with torch.cuda.device(device):
+        compiled[1, 1, 1]  # loads the binary and builds its launcher, which a launch would else do
+    return compiled
+
+
+class TritonKernel(Kernel[S]):
+    alignment = VECTOR_BYTES
+    capturable = True
+
+    def __init__(self, setup: Setup[S]) -> None:
+        super().__init__(setup)
+        self.machine = machine_of(self.device)
+        self.nothing = torch.empty(VECTOR_BYTES, device=self.device)  # for pointers left unused
+
+    def floats(self, tensor: Tensor | None, axes: int = 1) -> tuple[Any, ...]:
+        """(pointer, dtype code, every stride), for `load_floats`."""
+        if tensor is None:
+            return self.nothing, ABSENT, *(0,) * axes
+        return tensor, FLOAT_CODES[tensor.dtype], *tensor.stride()
+
+    def scale(self, scale: Scale) -> tuple[Any, ...]:
+        """For `load_scale`."""
+        if isinstance(scale, Tensor):
+            return scale, FLOAT_CODES[scale.dtype], 1.0
+        return self.nothing, ABSENT, 1.0 if scale is None else float(scale)
+
+
+def unreadable(setup: Setup[Any]) -> str | None:
+    """Why Triton cannot load one of the cache's parts on this device, if it cannot."""
+    for part in setup.parts.values():
+        if part.dtype not in TYPE_NAMES:
+            return f"it has no conversion for {part.dtype}"
+        if part.dtype == torch.float8_e4m3fn and machine_of(setup.driver.device).capability < 89:
+            return f"{part.dtype} needs compute capability 8.9"
+    return None
+
+
+def padded(size: int, least: int = 16) -> int:
+    """The power of two that holds `size`. A dot needs 16."""
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,169 @@
+"""Decode and verify from a checkpoint and a ring.
+
+A program owns one (row, head, slice of the values). It sees the ring and the new tokens as one
+window that ends at the row's last token, reads the checkpoint, and writes it only when the next
+step might not fit the ring. That is also what keeps it from writing a cell that a sibling reads.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hal.plugins import Cache, Rows, ScanCall
+
+from . import tiles
+from .language import (
+    DRAFTS,
+    NEW,
+    PAST,
+    SLOT,
+    SOURCE,
+    START,
+    Args,
+    dot,
+    entry_of,
+    load_floats,
+    narrow,
+    silu,
+)
+from .program import Program
+from .scan import (
+    Shape,
+    TritonScan,
+    fold,
+    in_base2,
+    load_position,
+    load_rows,
+    load_state,
+    product,
+    rate_of,
+    ring_cells,
+    step_of,
+    store_checkpoint,
+)
+
+
+@dataclass(frozen=True)
+class Constants(Shape):
+    short: int  # the most new tokens of any step
+    single: bool  # every row has one new token, so sums beat the matrix unit
+    warps: int
+    registers: int
+    stages: int = 1
+
+
+@triton.jit
+def scan_decode(
+    q: Args, k: Args, v: Args, z: Args, out: Args, dt: Args, dt_bias: Args, A: Args, D: Args,
+    parts: Args, rows: Args, S: tl.constexpr,
+) -> None:  # fmt: skip
+    first = tl.program_id(0) % S.slices * S.value_block
+    head = (tl.program_id(0) // S.slices % S.heads).to(tl.int64)
+    entry = entry_of(rows, tl.program_id(0) // (S.slices * S.heads))
+    new, past, drafts = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + DRAFTS)
+    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
+    start = tl.load(entry + START).to(tl.int64)
+    if new == 0:
+        return
+    key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
+    position = load_position(parts, source, head, first, past, S)
+    state = load_state(parts[0], source, head, value, past, S)
+
+    end, group = past + new, head // S.group
+    at = end - S.ring + tl.arange(0, S.ring)
+    fresh, token = at >= past, start + at - past
+    live = fresh | (at >= position)
+    keys_at, values_at = k[0] + token * k[1] + group * k[2], v[0] + token * v[1] + head * v[2]
+    step = tl.where(fresh, 1.0, 0.0)
+    if S.selective:
+        step = step_of(dt, dt_bias, token, head, fresh, S)
+    decay = tl.where(fresh, step * rate_of(A, head, new > 0, S), 0.0)
+    if not S.bare:
+        old_keys, old_values, old_decays, old_steps = ring_cells(parts, source, head, at, S)
+        keys_at, values_at = tl.where(fresh, keys_at, old_keys), tl.where(fresh, values_at, old_values)
+        decay += tl.load(old_decays, live & ~fresh, 0.0)
+        step += tl.load(old_steps, live & ~fresh, 0.0)
+    keys, values = load_rows(keys_at, live, key, S.keys), load_rows(values_at, live, value, S.values)
+
+    skip = load_floats(D, head * D[2], new > 0)
+    since = tl.cumsum(in_base2(decay), 0)
+    if S.single:
+        query = tl.load(q[0] + start * q[1] + group * q[2] + key, key < S.keys, 0.0).to(tl.float32)
+        total = tl.sum(in_base2(decay), 0)
+        mix = tl.sum(keys.to(tl.float32) * query[None, :], 1) * step * tl.exp2(total - since)
+        y = tl.sum(values.to(tl.float32) * (mix + tl.where(fresh, skip, 0.0))[:, None], 0)
+        y += tl.sum(state * query[None, :], 1) * tl.exp2(total)
+        token_at, column, written = start, value, value < S.values
+    else:  # y is [values, window]
+        queries = tl.trans(load_rows(q[0] + token * q[1] + group * q[2], fresh, key, S.keys))
+        y = product(state, queries, tl.zeros([S.value_block, S.ring], tl.float32), S)
+        mix = dot(keys, queries, tl.zeros([S.ring, S.ring], tl.float32), "ieee")
+        mix *= step[:, None] * tl.exp2(tl.where(at[:, None] <= at, since - since[:, None], 0.0))
+        mix = tl.where(at[:, None] <= at, mix, 0.0)
+        y = product(tl.trans(values), mix, y * tl.exp2(since)[None, :], S)
+        if S.selective:
+            y += skip * tl.trans(values).to(tl.float32)
+        token_at, column = token[None, :], value[:, None]
+        written = fresh[None, :] & (column < S.values)
+    y *= S.scale
+    if S.gated:
+        y *= silu(tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0).to(tl.float32))
+    target = out[0] + token_at * out[1] + head * out[2] + column
+    tl.store(target, narrow(y, out[0].dtype.element_ty), written)
+
+    keep, forks = end - drafts, (past == 0) | (slot != source)
+    folds = forks | (end - position + S.short > S.ring) | S.bare
+    if not S.bare:
+        held = tl.where(forks, live, fresh) & (at >= tl.where(folds, keep, 0))
+        new_keys, new_values, new_decays, new_steps = ring_cells(parts, slot, head, at, S)
+        tl.store(new_values[:, None] + value, values, held[:, None] & (value < S.values))
+        if first == 0:
+            tl.store(new_decays, decay, held)
+            tl.store(new_steps, step, held)
+            if head % S.group == 0:
+                tl.store(new_keys[:, None] + key, keys, held[:, None] & (key < S.keys))
+    if folds:  # loading again, from the L2 cache, keeps the common path's registers few
+        kept = live & (at < keep)
+        folded = fold(
+            load_state(parts[0], source, head, value, past, S),
+            load_rows(keys_at, kept, key, S.keys),
+            load_rows(values_at, kept, value, S.values),
+            tl.where(kept, in_base2(decay), 0.0),
+            tl.where(kept, step, 0.0),
+            S,
+        )
+        store_checkpoint(parts, slot, head, first, folded, keep, S)
+
+
+class TritonScanDecode(TritonScan):
+    name = "triton-scan-decode"
+    roles = ("short",)
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        short, types = self.setup.limits.short, self.types(caches)
+        self._programs, self._per_row = {}, {}
+        for single in {True, short == 1}:
+            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, single)
+            sizes = self.constants(Constants, short=short, single=single, **found._asdict())
+            self._per_row[single] = sizes.heads * sizes.slices
+            for bare, gated in self.variants(caches):
+                variant = replace(sizes, bare=bare, gated=gated)
+                self._programs[single, bare, gated] = Program(
+                    self.device, scan_decode, variant, **types
+                )
+
+    def plan(self, rows: Rows) -> tuple[bool, int, Any]:
+        single = rows.max_new == 1
+        return single, rows.count * self._per_row[single], rows.table
+
+    def run(self, plan: Any, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
+        single, programs, table = plan
+        self._programs[single, "position" not in cache, call.z is not None](
+            *(programs, *self.activations(call), self.floats(call.dt, 2)),
+            *map(self.floats, (call.dt_bias, call.A, call.D)),
+            *(self.parts(cache), table),
+        )
