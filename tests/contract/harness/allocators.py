@@ -1,0 +1,81 @@
+"""Ways in which engines lay out caches of their own, for `Rig(allocate=...)`."""
+
+import math
+
+import torch
+
+from .memory import carve, poison, poisoned, sparse_pool
+
+
+def _round_up(size, multiple):
+    return -(-size // multiple) * multiple
+
+
+class Interleaved:
+    """One pool per layer whose pages hold every part, with `gap` elements after each page."""
+
+    def __init__(self, device, gap):
+        self.device, self.gap, self.pools, self.views = device, gap, [], []
+
+    def __call__(self, layouts):
+        return {name: self._layer(count, parts) for name, (count, parts) in layouts.items()}
+
+    def _layer(self, count, parts):
+        offsets, end = {}, 0
+        for name, part in parts.items():
+            offsets[name] = _round_up(end, part.align)
+            end = offsets[name] + part.bytes
+        unit = max(part.dtype.itemsize for part in parts.values())
+        stride = _round_up(end, 2 * unit) + self.gap * unit
+        pool = poisoned((count + 1) * stride, torch.uint8, self.device)
+        views = {
+            name: carve(
+                pool, offsets[name], count, stride // part.dtype.itemsize, part.shape, part.dtype
+            )
+            for name, part in parts.items()
+        }
+        self.pools.append(pool)
+        self.views += views.values()
+        return views
+
+    def gaps_are_intact(self):
+        """Poisons the views, after which the pools must hold nothing else."""
+        for view in self.views:
+            poison(view)
+        return all((pool == 0xFF).all() for pool in self.pools)
+
+
+def heads_first(device):
+    """Paged parts that share the last axis of one [pages, heads, page_size, dims] tensor."""
+
+    def layer(count, parts):
+        first = next(iter(parts.values()))
+        widths = [part.shape[-1] for part in parts.values()]
+        shape = (count, *reversed(first.shape[:-1]), sum(widths))
+        fused = torch.empty(shape, dtype=first.dtype, device=device).transpose(1, -2)
+        return dict(zip(parts, fused.split(widths, dim=-1)))
+
+    return lambda layouts: {name: layer(*layout) for name, layout in layouts.items()}
+
+
+def separate(device, only=None):
+    """A plain tensor per part, or for `only` those parts."""
+    return lambda layouts: {
+        layer: {
+            name: torch.empty((count, *part.shape), dtype=part.dtype, device=device)
+            for name, part in parts.items()
+            if only is None or name in only
+        }
+        for layer, (count, parts) in layouts.items()
+    }
+
+
+def far_apart(shapes, count, stride, device):
+    """For each (shape, dtype), `count` blocks `stride` elements apart, in one sparse pool."""
+    sizes = [_round_up(math.prod(shape) * dtype.itemsize, 256) for shape, dtype in shapes]
+    widest = max(dtype.itemsize for _, dtype in shapes)
+    pool = sparse_pool((count - 1) * stride * widest + sum(sizes), device)
+    return [
+        carve(pool, sum(sizes[:index]), count, stride, shape, dtype)
+        for index, (shape, dtype) in enumerate(shapes)
+    ]

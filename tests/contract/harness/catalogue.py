@@ -1,0 +1,48 @@
+"""The layers and limits that the cases share. Each distinct spec costs a compilation."""
+
+from dataclasses import replace
+
+import torch
+
+import hal
+
+from .layers import Conv, Latent, Linear, Mamba, Paged, Ragged
+
+LIMITS = hal.Limits(rows=9, tokens=448, context=448, drafts=3, lanes=3)
+
+_ATTENTION = hal.Attention(heads=4, kv_heads=2, head_dim=32)
+_LATENT = hal.LatentAttention(heads=2, latent_dim=32, nope_dim=16, rope_dim=16, value_dim=16)
+_MAMBA = hal.Mamba2(heads=2, head_dim=16, state_size=32, groups=1)
+_LINEAR = hal.LinearAttention(heads=2, key_dim=32, value_dim=16)
+
+CATALOGUE = {
+    "attention": Paged(_ATTENTION),
+    "window": Paged(hal.Attention(heads=2, kv_heads=1, head_dim=16, window=7, sinks=True)),
+    "attention-odd": Paged(hal.Attention(6, 2, head_dim=24, value_dim=40, scale=0.3, soft_cap=2.0)),
+    "attention-fp8": Paged(
+        replace(_ATTENTION, cache_dtype=torch.float8_e4m3fn), k_scale=0.75, v_scale=0.125
+    ),
+    "ragged": Ragged(hal.RaggedAttention(heads=2, kv_heads=1, head_dim=32)),
+    "ragged-odd": Ragged(hal.RaggedAttention(6, 2, 24, value_dim=20, scale=0.3, causal=False)),
+    "mla": Latent(_LATENT),
+    "mla-expand": Latent(_LATENT, expand=True),
+    "mla-odd": Latent(hal.LatentAttention(3, 40, nope_dim=12, rope_dim=6, value_dim=20, scale=0.3)),
+    "mla-fp8": Latent(replace(_LATENT, cache_dtype=torch.float8_e4m3fn), latent_scale=0.75),
+    "conv": Conv(hal.CausalConv(channels=32, width=4)),
+    "conv-plain": Conv(hal.CausalConv(channels=8, width=4, activation=None), bias=False),
+    "conv-narrow": Conv(hal.CausalConv(channels=301, width=2)),
+    "conv-wide": Conv(hal.CausalConv(channels=19, width=7)),
+    "mamba2": Mamba(_MAMBA),
+    "mamba2-plain": Mamba(_MAMBA, options=()),
+    "mamba2-odd": Mamba(hal.Mamba2(6, 12, 20, groups=2, dt_limit=(0.2, 0.6)), ("D", "dt_bias")),
+    "mamba2-bf16-state": Mamba(replace(_MAMBA, state_dtype=torch.bfloat16), ("z",)),
+    "linear": Linear(_LINEAR),
+    "linear-odd": Linear(hal.LinearAttention(heads=3, key_dim=20, value_dim=24, scale=0.3)),
+}
+
+# One plain layer of each family, for the cases that the variants would only repeat.
+PAGED = ("attention", "mla")
+STATEFUL = ("conv", "mamba2", "linear")
+CACHED = (*PAGED, *STATEFUL)
+FAMILIES = (*CACHED, "ragged")
+WITH_A_CACHE = tuple(name for name, layer in CATALOGUE.items() if layer.group)

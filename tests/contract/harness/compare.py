@@ -1,0 +1,66 @@
+"""Comparisons: against a float64 reference token by token, and bit for bit."""
+
+import re
+
+import torch
+
+from .memory import as_bytes
+
+# Relative error of one token's output. The 16-bit bounds are about four units of rounding.
+TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def assert_close(got, want, dtype, what="output"):
+    """Bound the error of each entry along the first axis, so that one bad token cannot hide.
+
+    An entry that cancels to nearly nothing is measured against the median entry instead.
+    """
+    assert got.shape == want.shape, f"{what}: shape {tuple(got.shape)}, not {tuple(want.shape)}"
+    if not want.numel():
+        return
+    want = want.double().reshape(len(want), -1)
+    got = got.to(want.device).double().reshape(want.shape)
+    size = want.norm(dim=1)
+    error = (got - want).norm(dim=1) / size.maximum(size.median()).clamp(min=1e-30)
+    bad = (~(error <= TOLERANCE[dtype])).nonzero().flatten()
+    assert not len(bad), (
+        f"{what}: {len(bad)} of {len(want)} entries are off, first {bad[:6].tolist()} "
+        f"by {error[bad[:6]].tolist()}; {dtype} allows {TOLERANCE[dtype]}"
+    )
+
+
+def assert_lse_close(got, want, dtype, what="LSE"):
+    """An LSE is a logarithm, so its error is absolute; -inf must match exactly."""
+    assert got.dtype == torch.float32, f"{what} is {got.dtype}"
+    torch.testing.assert_close(
+        got.to(want.device).double(),
+        want.double(),
+        atol=TOLERANCE[dtype],
+        rtol=TOLERANCE[dtype] / 4,
+        msg=lambda message: f"{what}: {message}",
+    )
+
+
+def assert_same_bits(got, want, what="values"):
+    """Compare tensors, or dicts, lists and tuples of them, with NaN equal to the same NaN."""
+    if isinstance(want, dict):
+        assert got.keys() == want.keys(), f"{what}: keys {list(got)}, not {list(want)}"
+        for key in want:
+            assert_same_bits(got[key], want[key], f"{what}[{key!r}]")
+    elif isinstance(want, list | tuple):
+        assert_same_bits(dict(enumerate(got)), dict(enumerate(want)), what)
+    elif isinstance(want, torch.Tensor):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{what}: shape or dtype differs"
+        assert torch.equal(as_bytes(got).cpu(), as_bytes(want).cpu()), f"{what}: bits differ"
+    else:
+        assert got == want, f"{what}: {got!r}, not {want!r}"
+
+
+def assert_names(error, *values):
+    """The message holds each value as a whole word. Digit separators are ignored."""
+    message = re.sub(r"(?<=\d),(?=\d{3})", "", str(error))
+    for value in values:
+        found = re.search(
+            rf"(?<![\w.]){re.escape(str(value))}(?!\d)", message.replace("torch.", "")
+        )
+        assert found, f"{value} is missing from the refusal: {error}"

@@ -1,0 +1,239 @@
+"""One interface over the mixers: random inputs, the call on a step, and the expected result."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+def _normal(generator, *shape):
+    return torch.randn(shape, generator=generator)
+
+
+def _storable(values, cache_dtype, scale):
+    """Values that a quantised cache holds exactly, so that its tests keep tight tolerances."""
+    if scale is None:
+        return values
+    scaled = values / scale
+    if cache_dtype == torch.int8:
+        scaled = scaled.round().clamp(-127, 127)
+    return scaled.to(cache_dtype).float() * scale
+
+
+def _last(tensor, count):
+    return tensor[len(tensor) - count :]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A spec with the choices that its calls make. Tensors travel in dicts, by argument name."""
+
+    spec: Any
+
+    method = ""
+    group = None  # the default cache group
+    window = None
+    has_lse = False
+
+    def tokens(self, generator, count):
+        """The arguments that have an entry per token."""
+        raise NotImplementedError
+
+    def parameters(self, generator):
+        """The arguments that stay the same from step to step."""
+        return {}
+
+    def expected(self, history, parameters, new):
+        """(output, LSE or None) of the last `new` tokens, from one pass over the history."""
+        raise NotImplementedError
+
+    def exported(self, history, parameters):
+        """What `export_sequence` holds for this layer, by part."""
+        return {}
+
+    def precision(self, dtype):
+        """The type whose rounding bounds this layer's error."""
+        return dtype
+
+    def call(self, step, name, arguments, lse=True):
+        method = getattr(step, self.method)
+        if self.has_lse and lse:
+            return method(name, **arguments, return_lse=True)
+        return method(name, **arguments), None
+
+
+@dataclass(frozen=True)
+class Ragged(Layer):
+    """Each row attends to the tokens of its own step only."""
+
+    method = "ragged_attention"
+    has_lse = True
+
+    def tokens(self, generator, count):
+        spec = self.spec
+        return {
+            "q": _normal(generator, count, spec.heads, spec.head_dim),
+            "k": _normal(generator, count, spec.kv_heads, spec.head_dim),
+            "v": _normal(generator, count, spec.kv_heads, spec.value_dim or spec.head_dim),
+        }
+
+    def expected(self, history, parameters, new):
+        return self.spec.reference(*(_last(history[name], new) for name in "qkv"))
+
+
+@dataclass(frozen=True)
+class Paged(Ragged):
+    k_scale: float | None = None
+    v_scale: float | None = None
+
+    method = "attention"
+
+    @property
+    def window(self):
+        return self.spec.window
+
+    @property
+    def group(self):
+        return f"window-{self.window}" if self.window else "full"
+
+    def tokens(self, generator, count):
+        tokens = super().tokens(generator, count)
+        tokens["k"] = _storable(tokens["k"], self.spec.cache_dtype, self.k_scale)
+        tokens["v"] = _storable(tokens["v"], self.spec.cache_dtype, self.v_scale)
+        return tokens
+
+    def parameters(self, generator):
+        scales = {"k_scale": self.k_scale, "v_scale": self.v_scale} if self.k_scale else {}
+        sinks = {"sinks": 1 + _normal(generator, self.spec.heads)} if self.spec.sinks else {}
+        return scales | sinks
+
+    def expected(self, history, parameters, new):
+        q, k, v = (history[name] for name in "qkv")
+        return self.spec.reference(_last(q, new), k, v, sinks=parameters.get("sinks"))
+
+    def exported(self, history, parameters):
+        length = len(history["k"])
+        kept = min(length, self.window - 1) if self.window else length
+        return {
+            "k": _last(history["k"], kept) / (self.k_scale or 1),
+            "v": _last(history["v"], kept) / (self.v_scale or 1),
+        }
+
+
+@dataclass(frozen=True)
+class Latent(Layer):
+    expand: bool = False
+    latent_scale: float | None = None
+
+    method = "latent_attention"
+    group = "full"
+    has_lse = True
+
+    def tokens(self, generator, count):
+        spec = self.spec
+        latent = _normal(generator, count, spec.latent_dim)
+        return {
+            "q_nope": _normal(generator, count, spec.heads, spec.nope_dim),
+            "q_rope": _normal(generator, count, spec.heads, spec.rope_dim),
+            "latent": _storable(latent, spec.cache_dtype, self.latent_scale),
+            "k_rope": _normal(generator, count, spec.rope_dim),
+        }
+
+    def parameters(self, generator):
+        spec = self.spec
+        weights = {
+            name: _normal(generator, spec.heads, dim, spec.latent_dim) * spec.latent_dim**-0.5
+            for name, dim in (("w_uk", spec.nope_dim), ("w_uv", spec.value_dim))
+        }
+        return weights | ({"latent_scale": self.latent_scale} if self.latent_scale else {})
+
+    def call(self, step, name, arguments, lse=True):
+        def expand(latent):
+            """One fused projection, split into views, as engines have it."""
+            weight = torch.cat([arguments["w_uk"], arguments["w_uv"]], dim=1).to(latent.dtype)
+            fused = torch.einsum("tl,hdl->thd", latent, weight)
+            return fused.split([self.spec.nope_dim, self.spec.value_dim], dim=-1)
+
+        extra = {"expand": expand} if self.expand else {}
+        return super().call(step, name, extra | arguments, lse)
+
+    def expected(self, history, parameters, new):
+        queries = (_last(history[name], new) for name in ("q_nope", "q_rope"))
+        weights = parameters["w_uk"], parameters["w_uv"]
+        return self.spec.reference(*queries, history["latent"], history["k_rope"], *weights)
+
+    def exported(self, history, parameters):
+        return {"latent": history["latent"] / (self.latent_scale or 1), "rope": history["k_rope"]}
+
+
+@dataclass(frozen=True)
+class Recurrent(Layer):
+    """A layer whose reference takes the call's own arguments and returns (output, state)."""
+
+    group = "state"
+
+    def expected(self, history, parameters, new):
+        return _last(self.spec.reference(**history, **parameters)[0], new), None
+
+    def exported(self, history, parameters):
+        return {"state": self.spec.reference(**history, **parameters)[1]}
+
+    def precision(self, dtype):
+        state_dtype = getattr(self.spec, "state_dtype", dtype)
+        return max(dtype, state_dtype, key=lambda each: torch.finfo(each).eps)
+
+
+@dataclass(frozen=True)
+class Conv(Recurrent):
+    bias: bool = True
+
+    method = "causal_conv"
+
+    def tokens(self, generator, count):
+        return {"x": _normal(generator, count, self.spec.channels)}
+
+    def parameters(self, generator):
+        weight = {"weight": _normal(generator, self.spec.channels, self.spec.width) / 2}
+        return weight | ({"bias": _normal(generator, self.spec.channels)} if self.bias else {})
+
+
+@dataclass(frozen=True)
+class Mamba(Recurrent):
+    options: tuple[str, ...] = ("D", "dt_bias", "z")
+
+    method = "mamba2"
+
+    def tokens(self, generator, count):
+        spec = self.spec
+        tokens = {
+            "x": _normal(generator, count, spec.heads, spec.head_dim),
+            "dt": _normal(generator, count, spec.heads) - 1,
+            "B": _normal(generator, count, spec.groups, spec.state_size),
+            "C": _normal(generator, count, spec.groups, spec.state_size),
+        }
+        if "z" in self.options:
+            tokens["z"] = _normal(generator, count, spec.heads, spec.head_dim)
+        return tokens
+
+    def parameters(self, generator):
+        heads = self.spec.heads
+        optional = {"D": _normal(generator, heads), "dt_bias": _normal(generator, heads) / 2}
+        # The first head remembers hundreds of tokens, so a wrong state stays visible.
+        decay = {"A": -torch.logspace(-2, 0, heads)}
+        return decay | {name: value for name, value in optional.items() if name in self.options}
+
+
+@dataclass(frozen=True)
+class Linear(Recurrent):
+    method = "linear_attention"
+
+    def tokens(self, generator, count):
+        spec = self.spec
+        return {
+            "q": _normal(generator, count, spec.heads, spec.key_dim),
+            "k": _normal(generator, count, spec.heads, spec.key_dim) * spec.key_dim**-0.5,
+            "v": _normal(generator, count, spec.heads, spec.value_dim),
+        }
+
+    def parameters(self, generator):
+        return {"slopes": torch.logspace(-2.5, -0.3, self.spec.heads)}

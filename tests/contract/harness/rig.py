@@ -1,0 +1,275 @@
+"""Runs steps as an engine would, and holds each to one pass and to the memory it owns."""
+
+import itertools
+
+import torch
+
+from .catalogue import LIMITS
+from .compare import assert_close, assert_same_bits
+from .memory import MemoryImage, PoisonedAllocations, poison
+from .sequences import Pool, Row, Sequence, by_group, describe
+from .work import Work
+
+
+def _of_group(value, group):
+    return value[group] if isinstance(value, dict) else value
+
+
+def _moved(arguments, *target):
+    return {
+        name: value.to(*target) if isinstance(value, torch.Tensor) else value
+        for name, value in arguments.items()
+    }
+
+
+class Rig:
+    """A runtime whose free memory holds NaN. Other keywords go to `driver.open`.
+
+    With `allocate` the engine owns the caches: it is called with {layer: (count, parts)} and
+    returns what to bind. References are computed on `home`.
+    """
+
+    def __init__(self, driver, dtype, layers, *, limits=LIMITS, allocate=None, home="cpu", **open):
+        self.driver, self.dtype, self.layers, self.limits = driver, dtype, layers, limits
+        self.device, self.home = torch.device(driver.device), home
+        self.shared = open.get("shared", {})
+        sizes = {"num_pages": open.pop("num_pages", 48), "num_slots": open.pop("num_slots", 16)}
+        specs = {name: layer.spec for name, layer in layers.items()}
+        self.runtime = driver.open(
+            specs, limits, dtype=dtype, **open, **({} if allocate else sizes)
+        )
+        self.pools = self._pools(open.get("cache_groups"), **sizes)
+        if allocate:
+            self.runtime.bind(allocate(self.layouts()))
+        self.fill_caches(poison)
+        self._seeds = itertools.count()
+        self.parameters, self.home_parameters = {}, {}
+        self.draw_parameters(dtype)
+
+    def _pools(self, groups, num_pages, num_slots):
+        regrouped = {name: group for group, names in (groups or {}).items() for name in names}
+        members = {}
+        for name, layer in self.layers.items():
+            if layer.group:
+                members.setdefault(regrouped.get(name, layer.group), []).append(name)
+        pools = {}
+        for group, names in members.items():
+            paged = self.layers[names[0]].group != "state"
+            windows = [self.layers[name].window for name in names]
+            pools[group] = Pool(
+                names,
+                size=_of_group(num_pages if paged else num_slots, group),
+                page_size=_of_group(self.runtime.page_size, group) if paged else None,
+                window=max(windows) if all(windows) else None,
+            )
+        return pools
+
+    def layouts(self):
+        return {
+            name: (
+                pool.size,
+                self.driver.layout(self.layers[name].spec, self.limits, self.dtype, pool.page_size),
+            )
+            for pool in self.pools.values()
+            for name in pool.layers
+        }
+
+    def fill_caches(self, fill):
+        for parts in self.runtime.caches.values():
+            for tensor in parts.values():
+                fill(tensor)
+
+    def set_parameters(self, name, **values):
+        self.home_parameters.setdefault(name, {}).update(_moved(values, self.home))
+        self.parameters.setdefault(name, {}).update(_moved(values, self.device))
+
+    def draw_parameters(self, dtype):
+        """Give every layer its parameters, the same in every rig, in this type."""
+        for name, layer in self.layers.items():
+            drawn = layer.parameters(torch.Generator().manual_seed(999))
+            self.set_parameters(name, **_moved(drawn, dtype))
+        self.dt_dtype = dtype
+
+    def sequence(self, length=0, *, drafts=0, seed=None, places=None):
+        """A new sequence, prefilled to `length`. Equal seeds and cuts give equal inputs."""
+        sequence = Sequence(next(self._seeds) if seed is None else seed, self.pools)
+        sequence.places = places or sequence.places
+        self._reserve(sequence, 0)
+        if length:
+            self.run(Row(sequence, length, drafts))
+        return sequence
+
+    def _reserve(self, sequence, length):
+        for group, pool in self.pools.items():
+            pool.grow(sequence.places[group], length)
+
+    def _draw(self, row):
+        tokens = {}
+        for name, layer in self.layers.items():
+            drawn = layer.tokens(row.sequence.generator, row.new)
+            tokens[name] = {
+                argument: tensor.to(self.home, self.dt_dtype if argument == "dt" else self.dtype)
+                for argument, tensor in drawn.items()
+            }
+        for reader, writer in self.shared.items():
+            tokens[reader].update(k=tokens[writer]["k"], v=tokens[writer]["v"])
+        return tokens
+
+    def prepare(self, *rows, spare=0, edit=None):
+        """Draw the rows' tokens, followed by `spare` tokens of NaN. `edit` may alter a row's."""
+        pieces, owned = [], {name: [] for name in self.layers}
+        for row in (row for row in rows if row.new):
+            sequence, past = row.sequence, row.sequence.length
+            pieces.append(self._draw(row))
+            if edit:
+                edit(row, pieces[-1])
+            sequence.extend(pieces[-1], row.new, row.drafts)
+            self._reserve(sequence, sequence.length)
+            for group, pool in self.pools.items():
+                places = pool.written(sequence.places[group], past, sequence.length)
+                saved = [] if pool.page_size else row.snapshots.values()
+                for name in pool.layers:
+                    owned[name] += [*places, *(target.places[group][0] for target in saved)]
+        pieces.append(self._draw(Row(Sequence(0, ()), spare)))
+        inputs = {
+            name: {
+                argument: torch.cat(
+                    [*(piece[name][argument] for piece in pieces[:-1]), poison(tail)]
+                ).to(self.device)
+                for argument, tail in tails.items()
+            }
+            for name, tails in pieces[-1].items()
+        }
+        histories = [row.new and row.sequence.history for row in rows]
+        batch = describe(rows, self.pools)
+        return Work(rows, batch, inputs, histories, MemoryImage(self.runtime.caches), owned)
+
+    def output_shape(self, name, tokens):
+        layer = self.layers[name]
+        history = _moved(layer.tokens(torch.Generator(), 1), self.home)
+        return (tokens, *layer.expected(history, self.home_parameters[name], 1)[0].shape[1:])
+
+    def call(self, step, name, inputs, lse=True, **overrides):
+        """(output, LSE or None) of one layer."""
+        cached = {"k": None, "v": None} if name in self.shared else {}
+        arguments = inputs | self.parameters[name] | cached | overrides
+        with PoisonedAllocations():
+            return self.layers[name].call(step, name, arguments, lse)
+
+    def forward(self, step, inputs, lse=True):
+        return {name: self.call(step, name, inputs[name], lse) for name in self.layers}
+
+    def plan(self, batch, **options):
+        poison(self.runtime.workspace)
+        return self.runtime.plan(batch, **options)
+
+    def run(self, *rows, spare=0, edit=None, lse=True, **plan):
+        """Run and check one step. Returns each row's {layer: (output, LSE)}."""
+        work = self.prepare(*rows, spare=spare, edit=edit)
+        originals = {
+            name: {argument: tensor.clone() for argument, tensor in inputs.items()}
+            for name, inputs in work.inputs.items()
+        }
+        outputs = self.forward(self.plan(work.batch, **plan), work.inputs, lse)
+        assert_same_bits(work.inputs, originals, "inputs after the call")
+        return self.verify(work, outputs)
+
+    def verify(self, work, outputs):
+        """Check a step that has run, and close the books on it."""
+        self.check_outputs(work, outputs)
+        stray = work.image.changes(work.owned)
+        assert not stray, f"changed memory that no row owns: {stray}\n{work.batch}"
+        for row in (row for row in work.rows if row.new):
+            row.sequence.source = None
+            for position, target in row.snapshots.items():
+                self._branch(row.sequence, target, position)
+        return work.by_row(outputs)
+
+    def check_outputs(self, work, outputs):
+        for name, (out, lse) in outputs.items():
+            assert out.dtype == self.dtype, f"{name}: the output is {out.dtype}"
+            work.check(name, self.layers[name], self.home_parameters[name], out, lse)
+
+    def _branch(self, parent, child, length):
+        """Give `child` the first tokens of `parent`: share the settled pages, copy the rest."""
+        child.become(parent, length)
+        pairs = {}
+        for group, pool in self.pools.items():
+            if pool.page_size:
+                kept = min(length, parent.settled) // pool.page_size
+                child.places[group] = parent.places[group][:kept]
+                pool.grow(child.places[group], length)
+                both = zip(parent.places[group], child.places[group])
+                pairs[group] = list(both)[kept:]
+        if any(pairs.values()):
+            self.runtime.copy_pages(by_group(pairs))
+
+    def fork(self, parent, back=0):
+        """A sequence whose first step reads the slots of `parent`, `back` tokens from its end."""
+        child = self.sequence()
+        self._branch(parent, child, parent.length - back)
+        child.source = parent
+        return child
+
+    def clone(self, parent):
+        """A sequence whose slots are byte copies of those of `parent`, drafts included."""
+        child = self.sequence()
+        self._branch(parent, child, parent.length)
+        child.settled = parent.settled
+        for group, pool in self.pools.items():
+            for name in [] if pool.page_size else pool.layers:
+                for tensor in self.runtime.caches[name].values():
+                    tensor[child.places[group][0]] = tensor[parent.places[group][0]]
+        return child
+
+    def _address(self, sequence, length):
+        pages, slots = {}, {}
+        for group, pool in self.pools.items():
+            if pool.page_size:
+                pages[group] = pool.table(sequence.places[group], length, length)
+            else:
+                slots[group] = sequence.places[group][0]
+        return {"pages": by_group(pages), "slot": by_group(slots)}
+
+    def export(self, sequence, back=0):
+        """Export a sequence, and check the data and that nothing changed."""
+        length, image = sequence.length - back, MemoryImage(self.runtime.caches)
+        data = self.runtime.export_sequence(length, **self._address(sequence, length))
+        assert not image.changes(), f"an export changed {image.changes()}"
+        assert data["length"] == length
+        for name, history in sequence.prefix(length).items():
+            layer = self.layers[name]
+            parts = (
+                {} if name in self.shared else layer.exported(history, self.home_parameters[name])
+            )
+            for part, want in parts.items():
+                key = f"{name}/{part}"
+                assert_close(data[key].float(), want, layer.precision(self.dtype), f"export {key}")
+        return data
+
+    def receive(self, data, original):
+        """Import an export of `original`, which may belong to another rig, as a new sequence."""
+        sequence, image = self.sequence(), MemoryImage(self.runtime.caches)
+        sequence.become(original, int(data["length"]))
+        self._reserve(sequence, sequence.length)
+        self.runtime.import_sequence(data, **self._address(sequence, sequence.length))
+        owned = {
+            name: sequence.places[group]
+            for group, pool in self.pools.items()
+            for name in pool.layers
+        }
+        assert not image.changes(owned), f"an import changed {image.changes(owned)}"
+        return sequence
+
+    def imagine(self, length):
+        """A sequence of `length` tokens that is imported from the references, and never run."""
+        original = Sequence(next(self._seeds), ())
+        original.extend(self._draw(Row(original, length)), length, drafts=0)
+        blank = self.runtime.export_sequence(0, pages=[], slot=0)
+        data = blank | {"length": torch.tensor(length)}
+        for name, layer in self.layers.items():
+            for part, value in layer.exported(
+                original.history[name], self.home_parameters[name]
+            ).items():
+                data[f"{name}/{part}"] = value.to(blank[f"{name}/{part}"].dtype)
+        return self.receive(data, original)

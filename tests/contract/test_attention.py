@@ -1,0 +1,161 @@
+"""Rule 7 and what only the attentions have: LSE, merge, key counts, context chunks, writes."""
+
+import math
+
+import pytest
+import torch
+
+import hal
+
+from .harness import (
+    PAD,
+    MemoryImage,
+    Row,
+    assert_close,
+    assert_lse_close,
+    assert_same_bits,
+    poisoned,
+)
+
+
+def random_tokens(rig, name, count):
+    tokens = rig.layers[name].tokens(torch.Generator().manual_seed(count), count)
+    return {key: tensor.to(rig.device, rig.dtype) for key, tensor in tokens.items()}
+
+
+def test_two_parts_merge_in_base_e(open_rig):
+    """All scores are 0: three cached keys of value 0, and one new key of value 1."""
+    rig = open_rig("attention")
+    q, k, v = (torch.zeros_like(t) for t in random_tokens(rig, "attention", 3).values())
+    step = rig.plan(hal.Batch([0, 0], [3, 1], [[1], [2]]))
+    out, lse = step.attention(
+        "attention",
+        torch.cat([q, q[:1]]),
+        torch.cat([k, k[:1]]),
+        torch.cat([v, v[:1] + 1]),
+        return_lse=True,
+    )
+    merged, total = rig.runtime.merge(out[2:3], lse[2:3], out[3:], lse[3:])
+    assert_close(merged, torch.full((1, 4, 32), 0.25), rig.dtype)
+    assert_lse_close(total, torch.full((1, 4), math.log(4)), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["ragged", "window", "mla", "mla-expand"])
+def test_lse_is_tokens_by_heads(rig, name):
+    """Two tokens and two heads, where a transpose has the right shape."""
+    [result] = rig.run(Row(rig.sequence(), 2))
+    assert len(set(result[name][1].flatten().tolist())) == 4
+
+
+@pytest.mark.parametrize("name", ["ragged"])
+@pytest.mark.parametrize("shape", [(2, 2, 32), (37, 3, 20), (0, 2, 32)], ids=str)
+def test_merge_weighs_each_token_and_head(rig, shape):
+    generator = torch.Generator().manual_seed(0)
+    outs = torch.randn(2, *shape, generator=generator).to(rig.device, rig.dtype)
+    lses = (torch.randn(2, *shape[:2], generator=generator) * 2 + 100).to(rig.device)
+    out, lse = rig.runtime.merge(outs[0], lses[0], outs[1], lses[1])
+    assert_close(out, (outs.double() * lses.double().softmax(0)[..., None]).sum(0), rig.dtype)
+    assert_lse_close(lse, lses.double().logsumexp(0), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["ragged"])
+def test_merging_empty_parts_is_safe(rig, name):
+    part = rig.run(Row(rig.sequence(), 3))[0][name]
+    empty = torch.zeros_like(part[0]), torch.full_like(part[1], -math.inf)
+    for first, second, want in [(part, empty, part), (empty, part, part), (empty, empty, empty)]:
+        out, lse = rig.runtime.merge(*first, *second)
+        assert_close(out, want[0], rig.dtype)
+        assert_lse_close(lse, want[1], torch.float32)
+
+
+@pytest.mark.parametrize("name", ["ragged", "ragged-odd"])
+@pytest.mark.parametrize(
+    ("new", "keys"),
+    [
+        ([2, 2, 2], [0, 3, 4]),
+        ([2, 2, 2], [0, 0, 1]),
+        ([2, 7], [0, 0]),
+        ([7, 0, 1, 9], [70, 50, 33, 4]),
+    ],
+    ids=str,
+)
+def test_key_counts_differ_from_query_counts(rig, name, new, keys):
+    """A causal row with fewer keys than queries begins with queries that see nothing."""
+    spec, taken = (
+        rig.layers[name].spec,
+        [count if n else 0 for n, count in zip(new, keys)],
+    )
+    q = random_tokens(rig, name, sum(new))["q"]
+    _, k, v = random_tokens(rig, name, sum(taken)).values()
+    step = rig.plan(hal.Batch([0] * len(new), new, keys=keys))
+    out = poisoned((sum(new), spec.heads, v.shape[-1]), rig.dtype, rig.device)
+    _, lse = rig.call(step, name, {"q": q, "k": k, "v": v}, out=out)
+    columns = (q.split(new), k.split(taken), v.split(taken), out.split(new), lse.split(new))
+    for q, k, v, out, lse in zip(*columns):
+        blind = max(len(q) - len(k), 0) if spec.causal or not len(k) else 0
+        assert (out[:blind] == 0).all()
+        assert lse[:blind].isneginf().all()
+        if blind < len(q):
+            want = spec.reference(q[blind:], k, v)
+            assert_close(out[blind:], want[0], rig.dtype)
+            assert_lse_close(lse[blind:], want[1], rig.dtype)
+
+
+@pytest.mark.parametrize("name", ["mla", "mla-expand"])
+@pytest.mark.parametrize(("chunk", "new"), [(4, 2), (4, 5), (7, 5), (12, 5)])
+def test_context_chunks_with_empty_rows(open_rig, name, chunk, new):
+    rig = open_rig(name, context_chunk=chunk)
+    sequences = [rig.sequence() for _ in range(3)]
+    rig.run(Row(sequences[1], 3), Row(sequences[2], 9))
+    rig.run(*(Row(sequence, new) for sequence in sequences), PAD)
+
+
+@pytest.mark.parametrize("name", ["mla"])
+def test_prefill_uses_the_engines_expansion_within_its_bound(open_rig, name):
+    rig, lengths = open_rig(name, context_chunk=16), []
+    weights = [rig.parameters[name][key] for key in ("w_uk", "w_uv")]
+
+    def expand(latent):
+        lengths.append(len(latent))
+        return tuple(torch.einsum("tl,hdl->thd", latent, weight) for weight in weights)
+
+    work = rig.prepare(Row(rig.sequence(50), 6))
+    rig.verify(work, {name: rig.call(rig.plan(work.batch), name, work.inputs[name], expand=expand)})
+    assert sum(lengths) >= 56
+    assert max(lengths) <= 16 + 6
+
+
+@pytest.mark.parametrize("name", ["attention", "attention-odd", "attention-fp8"])
+def test_write_then_attend_without_keys(rig, name):
+    sequence = rig.sequence()
+    work = rig.prepare(Row(sequence, 19), spare=2)
+    pages, inputs = sequence.places["full"], work.inputs[name]
+    locations = [pages[token // 16] * 16 + token % 16 for token in range(19)] + [-1, -17]
+    locations = torch.tensor(locations, device=rig.device)
+    rig.runtime.write(name, inputs["k"], inputs["v"], locations, **rig.parameters[name])
+    written = MemoryImage(rig.runtime.caches)
+    rig.verify(work, {name: rig.call(rig.plan(work.batch), name, inputs, k=None, v=None)})
+    assert not written.changes()
+
+
+@pytest.mark.parametrize("name", ["attention"])
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_write_touches_only_its_locations(rig, name, index):
+    _, k, v = random_tokens(rig, name, 4).values()
+    caches = rig.runtime.caches[name]
+    want = {part: tensor.clone() for part, tensor in caches.items()}
+    for part, values in (("k", k), ("v", v)):
+        want[part][47, 15], want[part][0, 0], want[part][2, 5] = values[0], values[2], values[3]
+    rig.runtime.write(name, k, v, torch.tensor([767, -1, 0, 37], dtype=index, device=rig.device))
+    assert_same_bits(dict(caches), want)
+
+
+@pytest.mark.parametrize("name", ["window"])
+def test_a_window_never_reads_behind_itself(rig, name):
+    """Cells behind the window hold NaN, also in a page that the window still reaches."""
+    sequence = rig.sequence(21)
+    for new in (1, 5, 3, 20, 1):
+        for token in range(sequence.length - 6):
+            for tensor in rig.runtime.caches[name].values():
+                tensor[sequence.places["window-7"][token // 16], token % 16] = math.nan
+        rig.run(Row(sequence, new))

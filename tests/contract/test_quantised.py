@@ -1,0 +1,86 @@
+"""Caches of another type than the activations: the encoding belongs to the cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import hal
+
+from .harness import CATALOGUE, Row, assert_same_bits
+
+NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8]
+
+
+def stored_as(name, cache_dtype, **scales):
+    layer = CATALOGUE[name]
+    return {name: replace(layer, spec=replace(layer.spec, cache_dtype=cache_dtype), **scales)}
+
+
+def attend_to_one(rig, k, v, **scales):
+    """With one key the output is its value, as the cache holds it."""
+    step = rig.plan(hal.Batch([0], [1], [[1]]))
+    q = torch.zeros(1, 4, 32, dtype=rig.dtype, device=rig.device)
+    return step.attention("attention", q, k, v, **scales)
+
+
+@pytest.mark.parametrize("cache_dtype", NARROW[1:], ids=str)
+@pytest.mark.parametrize(
+    ("name", "scales"),
+    [("attention", {"k_scale": 2**-5, "v_scale": 2**-4}), ("mla-expand", {"latent_scale": 2**-5})],
+    ids=["attention", "mla"],
+)
+def test_each_encoding_with_its_scales(open_rig, name, scales, cache_dtype):
+    rig = open_rig(layers=stored_as(name, cache_dtype, **scales))
+    sequence = rig.sequence(13)
+    rig.run(Row(sequence, 6))
+    rig.run(Row(sequence, 1))
+    rig.export(sequence)
+
+
+@pytest.mark.parametrize("name", ["attention", "mla"])
+def test_a_cache_wider_than_the_activations(open_rig, name):
+    rig = open_rig(layers=stored_as(name, torch.float32))
+    rig.run(Row(rig.sequence(13), 6), Row(rig.sequence(), 1))
+    assert next(iter(rig.runtime.caches[name].values())).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["attention-fp8", "mla-fp8"])
+def test_scales_may_be_tensors(rig, name):
+    scales = {key: value for key, value in rig.parameters[name].items() if key.endswith("scale")}
+    tensors = {key: torch.tensor([value], device=rig.device) for key, value in scales.items()}
+    rig.parameters[name].update(tensors)
+    rig.run(Row(rig.sequence(5), 6), Row(rig.sequence(), 1))
+
+
+@pytest.mark.parametrize(
+    ("cache_dtype", "one", "byte", "value"),
+    [(torch.float8_e4m3fn, 0x38, 0x80, 0.0), (torch.float8_e4m3fnuz, 0x40, 0x7F, 240.0)],
+    ids=["e4m3fn", "e4m3fnuz"],
+)
+def test_fp8_variants_are_not_confused(open_rig, cache_dtype, one, byte, value):
+    """`byte` is a number in this encoding and NaN in the other."""
+    rig = open_rig(layers=stored_as("attention", cache_dtype))
+    ones = torch.ones(1, 2, 32, dtype=rig.dtype, device=rig.device)
+    assert (attend_to_one(rig, ones, ones, k_scale=1.0, v_scale=1.0) == 1).all()
+    cell = rig.runtime.caches["attention"]["v"].view(torch.uint8)[1, 0]
+    assert (cell == one).all()
+    cell.fill_(byte)
+    assert (attend_to_one(rig, None, None, k_scale=1.0, v_scale=1.0) == value).all()
+
+
+@pytest.mark.parametrize("cache_dtype", NARROW, ids=str)
+def test_writes_round_to_nearest_and_saturate(open_rig, cache_dtype):
+    rig = open_rig(layers=stored_as("attention", cache_dtype))
+    largest = 127 if cache_dtype == torch.int8 else torch.finfo(cache_dtype).max  # on both sides
+    # No value here is half-way between two of any encoding, and some round up to a power of two.
+    values = torch.tensor(
+        [1.03125, 1.09375, 1.96875, 3.90625, 5.6875, 0.7109375, 0, largest * 1.125]
+    )
+    values = torch.cat([values, -values[:-2], -values[-1:], values[:1]]).repeat(4).view(1, 2, 32)
+    v = (values / 4).to(rig.device, rig.dtype)
+    rounded = values.round() if cache_dtype == torch.int8 else values
+    want = rounded.clamp(-largest, largest).to(cache_dtype)
+    out = attend_to_one(rig, torch.zeros_like(v), v, k_scale=1.0, v_scale=0.25)
+    assert_same_bits(rig.runtime.caches["attention"]["v"][1, :1], want)
+    assert torch.equal(out[:, ::2].float().cpu(), want.float() / 4)

@@ -1,0 +1,71 @@
+"""The layers of real models, at lengths that fill the device, with references computed on it."""
+
+import math
+
+import pytest
+
+import hal
+
+from .harness import PAD, Row
+from .harness.layers import Conv, Latent, Linear, Mamba, Paged, Ragged
+
+pytestmark = pytest.mark.gpu
+
+LIMITS = hal.Limits(rows=32, tokens=4608, context=8192, drafts=3)
+MLA = hal.LatentAttention(heads=16, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128)
+REAL = {
+    "gqa": Paged(hal.Attention(heads=32, kv_heads=8, head_dim=128)),
+    "mqa-window": Paged(hal.Attention(heads=32, kv_heads=2, head_dim=64, window=128, sinks=True)),
+    "capped-256": Paged(hal.Attention(heads=8, kv_heads=4, head_dim=256, soft_cap=50.0)),
+    "ragged-192": Ragged(hal.RaggedAttention(heads=16, kv_heads=16, head_dim=192, value_dim=128)),
+    "mla": Latent(MLA, expand=True),
+    "conv": Conv(hal.CausalConv(channels=10240, width=4)),
+    "mamba2": Mamba(hal.Mamba2(heads=128, head_dim=64, state_size=128, groups=8)),
+    "mamba2-shard": Mamba(
+        hal.Mamba2(heads=16, head_dim=64, state_size=128, groups=1), ("D", "dt_bias")
+    ),
+    "lightning": Linear(hal.LinearAttention(heads=64, key_dim=128, value_dim=128)),
+}
+
+
+@pytest.fixture
+def open_real(open_rig, driver, name):
+    def open_real(**sizes):
+        options = {"limits": LIMITS, "home": driver.device, "context_chunk": 1024}
+        return open_rig(layers={name: REAL[name]}, **options, **sizes)
+
+    return open_real
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_model_sized_layer_serves_a_crowd(open_real, name, whole_device):
+    """Thousands of programs run at once here, so a race between them has room to show."""
+    rig = open_real(num_pages=512, num_slots=24)
+    assert "fallback" not in rig.runtime.explain()
+    long, saved = rig.sequence(), rig.sequence()
+    crowd = [rig.sequence() for _ in range(12)]
+    rig.run(*(Row(sequence, 1 + 5 * index) for index, sequence in enumerate(crowd)))
+    for turn in range(8):
+        rig.run(*(Row(sequence, 4, drafts=3) for sequence in crowd))
+        for index, sequence in enumerate(crowd):
+            sequence.withdraw((index + turn) % 3)
+    with whole_device():
+        rig.run(Row(long, 1300 if rig.layers[name].has_lse else 3001, 3, {1029: saved}))
+        rig.run(Row(crowd[0], 1), Row(saved, 300), PAD, Row(long.withdraw(2), 4), Row(crowd[1], 70))
+
+
+@pytest.mark.parametrize("name", ["gqa", "mla", "conv", "mamba2", "lightning"])
+def test_an_allocated_cache_past_2_to_the_31(open_real, name, whole_device):
+    [(_, parts)] = open_real(num_pages=2, num_slots=2).layouts().values()
+    count = 2**31 // max(math.prod(part.shape) for part in parts.values()) + 9
+
+    def run():
+        rig = open_real(num_pages=count, num_slots=count)
+        [pool] = rig.pools.values()
+        pool.free = list(range(count))
+        sequence = rig.sequence(40, drafts=2)
+        rig.run(Row(rig.fork(sequence, back=1), 1), Row(rig.sequence(), 2))
+        rig.run(Row(rig.receive(rig.export(sequence), sequence), 7))
+
+    with whole_device():
+        run()

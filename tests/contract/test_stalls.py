@@ -1,0 +1,155 @@
+"""Rule 9: after `open` and `bind`, nothing compiles and the host does not wait for the device."""
+
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+import hal
+
+from .harness import CACHED, CATALOGUE, FAMILIES, PAD, Rig, Row
+from .harness.allocators import Interleaved
+from .harness.lanes import forward_split, joined
+from .harness.views import LAYOUTS
+
+pytestmark = pytest.mark.gpu
+
+SERVED = (*FAMILIES, "window", "attention-fp8", "mla-expand", "mamba2-plain")
+BUSY_CYCLES = 10**9  # over half a second, far longer than the host needs to queue a step
+
+
+def serve_everything(rig):
+    """Sizes of 1 and multiples of 16 are those on which a compiler specialises integers."""
+    for tokens in (1, 2, 15, 16, 17, 255, 256, 257):
+        sequence = rig.sequence(tokens)
+        rig.run(Row(sequence, min(tokens, 32)), lse=False)
+    sequences = [rig.sequence() for _ in range(9)]
+    for rows in range(1, 10):
+        rig.run(*(Row(sequence, 1) for sequence in sequences[:rows]))
+        rig.run(*(Row(sequence, 1 + index, 1) for index, sequence in enumerate(sequences[:rows])))
+    rig.run(Row(rig.fork(sequence), 9, snapshots={sequence.length + 2: rig.sequence()}), spare=7)
+    rig.run(Row(sequence, 2), PAD, spare=14, bucket=hal.Bucket(4, 16, 4))
+    for view in LAYOUTS.values():
+        work = rig.prepare(Row(sequences[0], 1), Row(sequences[1], 6))
+        inputs = {name: view(tensors) for name, tensors in work.inputs.items()}
+        rig.verify(work, rig.forward(rig.plan(work.batch), inputs))
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        rig.draw_parameters(dtype)
+        rig.run(Row(rig.sequence(), 1), Row(rig.sequence(), 6))
+
+
+def kernels_compiled(driver_name, device, dtype, engine_owned):
+    """The kernels compiled, or loaded from the disk cache, while opening and while serving."""
+    from triton import knobs
+
+    compiled = []
+    knobs.compilation.listener = lambda *, src, **_: compiled.append(src.name)
+    rig = Rig(
+        hal.select(driver_name, device=device),
+        dtype,
+        {name: CATALOGUE[name] for name in SERVED},
+        allocate=Interleaved(device, gap=3) if engine_owned else None,
+        num_pages=160,
+        num_slots=32,
+    )
+    opening = len(compiled)
+    serve_everything(rig)
+    return compiled[:opening], compiled[opening:]
+
+
+@pytest.mark.parametrize("engine_owned", [False, True])
+def test_nothing_compiles_while_serving(driver, dtype, engine_owned):
+    """In a new process, where no earlier test has left a kernel behind."""
+    pytest.importorskip("triton")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        job = pool.submit(kernels_compiled, driver.name, str(driver.device), dtype, engine_owned)
+        opening, serving = job.result()
+    assert opening, "the listener saw no compilation at all, so it proves nothing"
+    assert serving == []
+
+
+@contextlib.contextmanager
+def waits_forbidden():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def crowded_step(rig):
+    """Fresh and cached rows, short and long, with drafts, a fork, a snapshot and padding."""
+    parent, a, b = (rig.sequence(length) for length in (40, 21, 5))
+    return rig.prepare(
+        Row(a, 30, snapshots={32: rig.sequence()}),
+        Row(b, 4, drafts=3),
+        PAD,
+        Row(rig.fork(parent), 1),
+        Row(rig.sequence(), 9),
+        spare=3,
+    )
+
+
+@pytest.mark.parametrize("name", SERVED)
+def test_a_step_never_waits_for_the_device(rig):
+    work = crowded_step(rig)
+    with waits_forbidden():
+        outputs = rig.forward(rig.plan(work.batch), work.inputs)
+        with pytest.raises(RuntimeError, match="synchroniz"):
+            torch.ones(1, device=rig.device).item()
+    rig.verify(work, outputs)
+
+
+@pytest.mark.parametrize("name", ["attention-fp8"])
+def test_copies_writes_and_merges_never_wait(rig, name):
+    scales = {
+        key: torch.tensor([value], device=rig.device) for key, value in rig.parameters[name].items()
+    }
+    work = rig.prepare(Row(rig.sequence(), 3))
+    [page], inputs = work.owned[name], work.inputs[name]
+    locations = torch.arange(3, device=rig.device) + 5 * 16
+    with waits_forbidden():
+        rig.runtime.write(name, inputs["k"], inputs["v"], locations, **scales)
+        rig.runtime.copy_pages([(5, page)])
+        part = rig.call(rig.plan(work.batch), name, inputs, k=None, v=None, **scales)
+        out, _ = rig.runtime.merge(*part, *part)
+    rig.check_outputs(work, {name: (out, None)})
+
+
+def test_the_host_runs_ahead_of_a_busy_device(open_rig):
+    """Also sees waits on events, which torch's debug mode does not, and a reused upload buffer."""
+    rig = open_rig(*CACHED, "mla-expand")
+    warm = crowded_step(rig)
+    rig.verify(warm, rig.forward(rig.plan(warm.batch), warm.inputs))
+    first, second = crowded_step(rig), rig.prepare(Row(rig.sequence(), 7), Row(rig.sequence(), 2))
+    idle = torch.cuda.Event()
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2 * BUSY_CYCLES)
+    idle.record()
+    outputs = rig.forward(rig.plan(first.batch), first.inputs)
+    assert not idle.query()
+    later = rig.forward(rig.plan(second.batch), second.inputs)
+    rig.check_outputs(first, outputs)
+    rig.check_outputs(second, later)
+
+
+def test_after_orders_a_cut_row_across_streams(open_rig):
+    """The first part's stream is held up, so the second finishes first unless it is ordered."""
+    rig = open_rig(*CACHED)
+    work = rig.prepare(Row(rig.sequence(5), 40))
+    streams, entries = [torch.cuda.Stream(), torch.cuda.Stream()], []
+
+    @contextlib.contextmanager
+    def on_lane(lane):
+        with torch.cuda.stream(streams[lane]):
+            if lane == 0 and entries:
+                torch.cuda._sleep(BUSY_CYCLES // 20)
+            entries.append(lane)
+            yield
+
+    torch.cuda.synchronize()
+    results = forward_split(rig, work, 2, on_lane=on_lane)
+    torch.cuda.synchronize()
+    rig.verify(work, joined(results))

@@ -1,0 +1,76 @@
+"""What a call accepts: views into fused projections, `out=`, and parameters of any float type."""
+
+import pytest
+import torch
+
+from .harness import FAMILIES, PAD, Row, assert_same_bits, poison, poisoned
+from .harness.views import LAYOUTS, widen_heads
+
+EVERY_CALL = [*FAMILIES, "mla-expand"]
+
+
+def mixed_work(rig, spare=0):
+    return rig.prepare(Row(rig.sequence(), 7), PAD, Row(rig.sequence(3), 2), spare=spare)
+
+
+@pytest.mark.parametrize("name", EVERY_CALL)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_views_into_a_fused_projection(rig, name, layout):
+    work = mixed_work(rig)
+    rig.verify(
+        work, {name: rig.call(rig.plan(work.batch), name, LAYOUTS[layout](work.inputs[name]))}
+    )
+
+
+@pytest.mark.parametrize("name", ["mla", "conv", "mamba2", "linear", "window"])
+def test_parameters_may_be_views(rig, name):
+    """MLA's weights are slices of one matrix, and transposed in some engines."""
+    views = {
+        key: widen_heads(value, 3) if value.dim() < 3 else widen_heads(value.mT).mT
+        for key, value in rig.parameters[name].items()
+    }
+    work = mixed_work(rig)
+    rig.verify(work, {name: rig.call(rig.plan(work.batch), name, work.inputs[name], **views)})
+
+
+@pytest.mark.parametrize("name", EVERY_CALL)
+@pytest.mark.parametrize("margin", [0, 3])
+def test_out_is_filled_and_nothing_around_it(rig, name, margin):
+    work = mixed_work(rig, spare=2)
+    shape = rig.output_shape(name, work.tokens + 2)
+    memory = poisoned((shape[0] + 2, *shape[1:-1], shape[-1] + 2 * margin), rig.dtype, rig.device)
+    out = memory[1:-1, ..., margin : margin + shape[-1]]
+    result, _ = rig.call(rig.plan(work.batch), name, work.inputs[name], lse=False, out=out)
+    assert (result.data_ptr(), result.shape) == (out.data_ptr(), out.shape)
+    tail = out[work.tokens :]
+    assert (tail.isnan() | (tail == 0)).all()
+    tail.zero_()
+    rig.verify(work, {name: (out, None)})
+    poison(out)
+    assert_same_bits(memory, poisoned(memory.shape, rig.dtype, rig.device))
+
+
+@pytest.mark.parametrize("name", ["window", "mla", "conv", "mamba2", "linear"])
+@pytest.mark.parametrize("other", [0, 1])
+def test_parameters_in_the_other_float_types(rig, other):
+    types = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each != rig.dtype]
+    rig.draw_parameters(types[other])
+    rig.run(Row(rig.sequence(2), 1), Row(rig.sequence(), 6))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_parameters_that_require_gradients_are_accepted(rig, name):
+    """Modules hand over `nn.Parameter`s, and serve under inference mode."""
+    for key, value in rig.parameters[name].items():
+        rig.parameters[name][key] = torch.nn.Parameter(value)
+    with torch.inference_mode():
+        rig.run(Row(rig.sequence(), 6), Row(rig.sequence(), 1))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_outputs_outlive_later_steps(rig):
+    sequence = rig.sequence()
+    work = rig.prepare(Row(sequence, 6), Row(rig.sequence(), 1))
+    outputs = rig.forward(rig.plan(work.batch), work.inputs)
+    rig.run(Row(sequence, 6), Row(rig.sequence(), 1))
+    rig.check_outputs(work, outputs)
