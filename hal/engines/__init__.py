@@ -1,0 +1,9 @@
+"""A small engine that runs Hugging Face checkpoints through hal.
+
+Importing this package does not import transformers; opening a checkpoint does.
+"""
+
+from hal.engines.engine import Engine
+from hal.engines.results import Completion, Stats
+
+__all__ = ["Completion", "Engine", "Stats"]

@@ -1,0 +1,232 @@
+"""The engine's front: check the request, load on first use, and step until every prompt is done."""
+
+import gc
+import logging
+import math
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+
+import torch
+
+import hal
+from hal.engines.checkpoint import Checkpoint
+from hal.engines.forward import forward
+from hal.engines.mixers import Model
+from hal.engines.pool import Pool
+from hal.engines.prompts import encode
+from hal.engines.results import Completion, Finish, Stats
+from hal.engines.sampling import sample
+from hal.engines.scheduler import Request, Scheduler
+from hal.engines.sizing import Caches, Sizes
+
+_log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int]
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class Engine:
+    """Generates with a Hugging Face checkpoint whose sequence mixers run on hal.
+
+    Construction reads only the configuration. The weights load in the first `generate`, once its
+    prompts are known to be good. One engine serves one call at a time.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub.
+        driver: What `hal.select` returned; by default the best driver present.
+        dtype: float32, bfloat16 or float16, or its name. By default float32 on a CPU, and on an
+            accelerator the checkpoint's own, or bfloat16 if it states none.
+        max_batch_tokens: The most tokens in one step. Longer prompts are cut.
+        max_sequences: The most sequences in one step.
+        drafts: The most n-gram drafts to verify per sequence and step.
+        micro_batches: Run each step as up to this many parts, one after another.
+        cache_tokens: Cap each paged cache at this many tokens, rounded up to a page. By default
+            only free memory does.
+        random_weights: A seed, to draw the weights instead of reading them.
+
+    Attributes:
+        stats: The totals of the running or latest call.
+
+    Raises:
+        hal.HalError: For a bad argument, or a model that would be computed wrongly.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        driver: hal.Driver | None = None,
+        dtype: torch.dtype | str | None = None,
+        max_batch_tokens: int = 2048,
+        max_sequences: int = 64,
+        drafts: int = 0,
+        micro_batches: int = 1,
+        cache_tokens: int | None = None,
+        random_weights: int | None = None,
+    ) -> None:
+        self._max_tokens = _integer("max_batch_tokens", max_batch_tokens, 1)
+        self._max_rows = _integer("max_sequences", max_sequences, 1)
+        # Neither drafts nor parts can outnumber a step's tokens.
+        self._drafts = min(_integer("drafts", drafts, 0), max_batch_tokens - 1)
+        self._parts = min(_integer("micro_batches", micro_batches, 1), max_batch_tokens)
+        if cache_tokens is not None:
+            _integer("cache_tokens", cache_tokens, 1)
+        if random_weights is not None:
+            _integer("random_weights, a seed,", random_weights)
+        self._cache_tokens = cache_tokens
+        self._weight_seed = random_weights
+        chosen = None if dtype is None else _dtype(dtype)
+        self._driver = driver or hal.select()
+        self._checkpoint = Checkpoint(model)
+        self._dtype = chosen or self._default_dtype()
+        self._opened: tuple[hal.Runtime, Sizes, Sizes] | None = None  # With wanted and actual.
+        self.stats = Stats()
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | Mapping[str, Prompt],
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int = 0,
+        chat: bool = False,
+        ignore_eos: bool = False,
+        progress: Callable[[Stats], None] | None = None,
+    ) -> list[Completion]:
+        """Continue every prompt, and return the completions in the same order.
+
+        Args:
+            prompts: Each is text or token ids. In a mapping, the keys name them in refusals.
+            max_new_tokens: The most tokens for one prompt. The model's context also ends one.
+            temperature: 0 takes the likeliest token; more samples from the whole vocabulary.
+            seed: With a prompt's index, fixes its samples, whatever the batching and drafts.
+            chat: Send each text as a user's message, through the chat template.
+            ignore_eos: Carry on past end tokens.
+            progress: Called after every step.
+
+        Raises:
+            hal.HalError: For a bad argument or prompt, before any work.
+        """
+        _integer("max_new_tokens", max_new_tokens, 1)
+        _integer("seed", seed)
+        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
+            raise hal.HalError(f"temperature is {temperature!r}; it must be finite and at least 0")
+        requests = self._requests(prompts, max_new_tokens, chat, ignore_eos)
+        self.stats = stats = Stats()
+        if not requests:
+            return []
+
+        with torch.no_grad():
+            # The last token of a sequence is sampled and never run.
+            runtime, sizes = self._reserve([request.max_length - 1 for request in requests])
+            pool = Pool(self._caches.groups, sizes.pages, sizes.limits.rows)
+            scheduler = Scheduler(requests, pool, sizes.limits.tokens, self._drafts, stats)
+            start = time.perf_counter()
+            while rows := scheduler.schedule():
+                logits = forward(self._model, runtime, rows, self._parts, self._caches.has_state)
+                places = [
+                    (row.request.index, len(row.request.tokens) + offset)
+                    for row in rows
+                    for offset in range(row.samples)
+                ]
+                scheduler.commit(rows, sample(logits, places, temperature, seed))
+                stats.seconds = time.perf_counter() - start
+                if progress:
+                    progress(stats)
+        return [self._completion(request, max_new_tokens) for request in requests]
+
+    def explain(self) -> str:
+        """Say which kernels served the latest call, and why others declined."""
+        if self._opened is None:
+            raise hal.HalError("no kernels are chosen until the first call to generate")
+        return self._opened[0].explain()
+
+    @cached_property
+    def _model(self) -> Model:
+        module = self._checkpoint.load(self._dtype, self._driver.device, self._weight_seed)
+        return Model(module, self._checkpoint.family)
+
+    @cached_property
+    def _caches(self) -> Caches:
+        return Caches(self._model.layers, self._driver, self._dtype)
+
+    @cached_property
+    def _decoder(self) -> Callable[..., str] | None:
+        try:
+            tokenizer = self._checkpoint.tokenizer
+        except hal.HalError as error:  # Only prompts of token ids get this far without one.
+            _log.warning("the output has no text: %s", error)
+            return None
+        return None if tokenizer is None else tokenizer.decode
+
+    def _default_dtype(self) -> torch.dtype:
+        if self._driver.device.type == "cpu":
+            return torch.float32
+        config = self._checkpoint.config
+        stated = config.dtype or config.get_text_config().dtype
+        return _DTYPES.get(str(stated).removeprefix("torch."), torch.bfloat16)
+
+    def _requests(
+        self,
+        prompts: Sequence[Prompt] | Mapping[str, Prompt],
+        max_new_tokens: int,
+        chat: bool,
+        ignore_eos: bool,
+    ) -> list[Request]:
+        if isinstance(prompts, str):
+            raise hal.HalError("prompts is one string; put it in a list")
+        if not isinstance(prompts, Mapping):
+            prompts = {f"prompt {number}": each for number, each in enumerate(prompts, start=1)}
+        end_tokens = frozenset() if ignore_eos else self._checkpoint.end_tokens
+        requests = []
+        for index, (place, prompt) in enumerate(prompts.items()):
+            tokens = encode(self._checkpoint, prompt, place, chat)
+            length = len(tokens) + max_new_tokens
+            length = min(length, self._checkpoint.context or length)
+            requests.append(Request(index, tokens, length, end_tokens))
+        return requests
+
+    def _reserve(self, lengths: list[int]) -> tuple[hal.Runtime, Sizes]:
+        """Keep the open runtime if it is large enough; otherwise open one sized to this call."""
+        rows = min(len(lengths), self._max_rows, self._max_tokens)
+        tokens = min(self._max_tokens, max(rows * max(lengths), 1 + self._drafts))
+        limits = hal.Limits(
+            rows=rows, tokens=tokens, context=max(lengths), drafts=self._drafts, lanes=self._parts
+        )
+        wanted = self._caches.wanted(limits, lengths, self._cache_tokens)
+        if self._opened is None or not self._opened[1].cover(wanted):
+            self._close()
+            sizes = self._caches.affordable(wanted)
+            self._opened = (self._caches.open(sizes), wanted, sizes)
+        return self._opened[0], self._opened[2]
+
+    def _close(self) -> None:
+        """Give the old caches back to the device, so that their memory counts as free."""
+        if self._opened is not None:
+            self._opened = None
+            gc.collect()
+            if self._driver.device.type != "cpu":
+                torch.accelerator.empty_cache()
+
+    def _completion(self, request: Request, max_new_tokens: int) -> Completion:
+        tokens = request.tokens[-len(request.logprobs) :]
+        finish: Finish = "length" if len(tokens) == max_new_tokens else "context"
+        text = self._decoder(tokens, skip_special_tokens=True) if self._decoder else None
+        return Completion(tokens, request.logprobs, text, "eos" if request.ended else finish)
+
+
+def _integer(name: str, value: int, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise hal.HalError(f"{name} is {value!r}; it must be an integer")
+    if least is not None and value < least:
+        raise hal.HalError(f"{name} is {value}; it must be at least {least}")
+    return value
+
+
+def _dtype(dtype: torch.dtype | str) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise hal.HalError(f"dtype is {name!r}; it must be one of {', '.join(_DTYPES)}")
+    return _DTYPES[name]

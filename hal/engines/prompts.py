@@ -1,0 +1,142 @@
+"""Read prompts from JSON Lines, and turn a prompt into checked token ids."""
+
+import json
+import logging
+import re
+import reprlib
+from collections.abc import Iterable
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from hal import HalError
+from hal.engines.checkpoint import Checkpoint
+
+_log = logging.getLogger(__name__)
+
+# str.splitlines would also cut at U+2028 and others, which JSON allows inside a string.
+_LINE_END = re.compile(r"\r\n|\r|\n")
+_FORMS = 'a line is {"prompt": "text"} or {"tokens": [ids]}'
+
+
+def read_prompts(path: Path) -> dict[str, str | list[int]]:
+    """Return a file's prompts in order, each under its place: "FILE, line N"."""
+    prompts = {}
+    unread: set[str] = set()
+    for number, line in enumerate(_LINE_END.split(_read_text(path)), start=1):
+        line = line.lstrip("\ufeff")  # Joined files have a byte-order mark at each seam.
+        if not line.strip():
+            continue
+        place = f"{path}, line {number}"
+        try:
+            record = _parse(line)
+        except HalError as error:
+            raise HalError(f"{place}: {error}") from None
+        prompts[place] = record.pop("prompt" if "prompt" in record else "tokens")
+        unread.update(record)
+    if not prompts:
+        raise HalError(f"{path} holds no prompts; {_FORMS}")
+    if unread:
+        _log.warning("these keys of the prompts file have no effect: %a", sorted(unread))
+    return prompts
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise HalError(f"cannot read {path}: {error.strerror}") from error
+    encoding = json.detect_encoding(data).removesuffix("-sig")
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        number = len(_LINE_END.split(data[: error.start].decode(encoding, "replace")))
+        raise HalError(
+            f"{path}, line {number}: not valid {encoding.upper()}; save the file as UTF-8"
+        ) from None
+
+
+def _parse(line: str) -> dict[str, Any]:
+    try:
+        record = json.loads(line, object_pairs_hook=_without_repeats)
+    except HalError:
+        raise
+    except json.JSONDecodeError as error:
+        raise HalError(f"not JSON ({error.msg}: column {error.colno}); {_FORMS}") from None
+    except (ValueError, RecursionError):
+        raise HalError(f"a number is too long or the nesting too deep; {_FORMS}") from None
+    if not isinstance(record, dict):
+        raise HalError(f"{reprlib.repr(record)} is not an object; {_FORMS}")
+    if "prompt" in record and "tokens" in record:
+        raise HalError(f'both "prompt" and "tokens" are given; {_FORMS}')
+    for key, kind in (("prompt", str), ("tokens", list)):
+        if key in record:
+            if not isinstance(record[key], kind):
+                raise HalError(f'"{key}" is {reprlib.repr(record[key])}; {_FORMS}')
+            return record
+    raise HalError(f"the keys are {reprlib.repr(list(record))}; {_FORMS}")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in record:
+            raise HalError(f"the key {reprlib.repr(key)} is given twice")
+        record[key] = value
+    return record
+
+
+def encode(checkpoint: Checkpoint, prompt: object, place: str, chat: bool) -> list[int]:
+    """Return a prompt's token ids, or refuse it with a message that starts with its place."""
+    try:
+        return _checked(checkpoint, _token_ids(checkpoint, prompt, chat))
+    except HalError as error:
+        raise HalError(f"{place}: {error}") from error.__cause__
+
+
+def _token_ids(checkpoint: Checkpoint, prompt: object, chat: bool) -> list[Any]:
+    if hasattr(prompt, "tolist"):  # An array or a tensor.
+        prompt = prompt.tolist()
+    if not isinstance(prompt, str):
+        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | dict | set):
+            raise HalError(f"a prompt is text or a list of token ids, not {reprlib.repr(prompt)}")
+        if chat:
+            raise HalError("the chat template applies to text, and this prompt is token ids")
+        return list(prompt)
+    if not prompt:
+        return []
+    if broken := re.search("[\ud800-\udfff]", prompt):
+        raise HalError(f"character {broken.start() + 1} of the prompt is not valid Unicode")
+    tokenizer = checkpoint.tokenizer
+    if tokenizer is None:
+        raise HalError(f'{checkpoint.name!r} has no tokenizer; give the prompt as "tokens"')
+    if chat:
+        if not tokenizer.chat_template:
+            raise HalError(f"{checkpoint.name!r} has no chat template")
+        try:
+            prompt = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise HalError(f"the chat template failed: {error}") from error
+    # A template writes its own start token.
+    return list(tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False))
+
+
+def _checked(checkpoint: Checkpoint, tokens: list[Any]) -> list[int]:
+    if not tokens:
+        raise HalError("the prompt is empty")
+    for token in tokens:
+        if isinstance(token, bool) or not isinstance(token, Integral):
+            raise HalError(f"token id {reprlib.repr(token)} is not an integer")
+        if not 0 <= int(token) < checkpoint.vocabulary:
+            raise HalError(
+                f"unknown token id {reprlib.repr(token)}; "
+                f"the model's ids are 0 to {checkpoint.vocabulary - 1}"
+            )
+    if checkpoint.context is not None and len(tokens) >= checkpoint.context:
+        raise HalError(
+            f"the prompt has {len(tokens)} tokens, and the model's context of "
+            f"{checkpoint.context} must hold it and at least one more"
+        )
+    return [int(token) for token in tokens]

@@ -1,0 +1,46 @@
+"""What a call to `Engine.generate` reports."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Finish = Literal["eos", "length", "context"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What one prompt produced.
+
+    Attributes:
+        tokens: The generated ids, with the end token if one stopped the sequence.
+        logprobs: The model's natural-log probability of each, before any temperature.
+        text: The tokens decoded without special tokens, or None where there is no tokenizer.
+        finish: What stopped it: an end token, `max_new_tokens`, or the model's context.
+    """
+
+    tokens: list[int]
+    logprobs: list[float]
+    text: str | None
+    finish: Finish
+
+
+@dataclass
+class Stats:
+    """Running totals of one call.
+
+    Attributes:
+        finished: Prompts that are complete.
+        generated: Tokens produced.
+        computed: Tokens run through the model, with prompts, drafts and recomputation.
+        drafted: Draft tokens proposed.
+        accepted: Draft tokens that became output.
+        preempted: Times that a sequence gave up its cache, to be recomputed.
+        seconds: Time spent in steps, which leaves out loading and compiling.
+    """
+
+    finished: int = 0
+    generated: int = 0
+    computed: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    preempted: int = 0
+    seconds: float = 0.0
