@@ -1,0 +1,206 @@
+"""`Engine` from Python: seeds, stopping, memory, and what it refuses."""
+
+import shutil
+
+import pytest
+from tiny_models import CONTEXT, assert_matches, random_prompts, saved, write_config
+
+import hal
+from hal.engines import Engine, families
+from hal.engines.drafts import NgramDrafter
+
+PROMPTS = random_prompts(14, 3, 30)
+
+
+def on_cpu(folder, **options):
+    return Engine(folder, driver=hal.select("cpu"), **options)
+
+
+def tokens(engine, prompts=PROMPTS, **options):
+    return [each.tokens for each in engine.generate(prompts, **{"max_new_tokens": 12} | options)]
+
+
+@pytest.fixture
+def llama(tmp_path_factory):
+    return saved(tmp_path_factory, "llama")
+
+
+@pytest.fixture
+def hybrid(tmp_path_factory):
+    return saved(tmp_path_factory, "bamba")
+
+
+def test_seeded_samples_do_not_depend_on_batching_or_drafts(hybrid, driver):
+    if driver.emulated:
+        pytest.skip("sampling uses no kernel of the driver")
+    plain = Engine(hybrid, driver=driver, dtype="float32", max_sequences=1)
+    options = {"max_batch_tokens": 23, "drafts": 3, "micro_batches": 2, "cache_tokens": 64}
+    busy = Engine(hybrid, driver=driver, dtype="float32", **options)
+    sampling = {"max_new_tokens": 24, "temperature": 0.7}
+    completions = busy.generate(PROMPTS, seed=5, **sampling)
+    assert 0 < busy.stats.accepted < busy.stats.drafted
+    assert busy.stats.preempted > 0
+    assert_matches(hybrid, PROMPTS, completions, greedy=False)
+    assert [each.tokens for each in completions] == tokens(plain, seed=5, **sampling)
+    assert [each.tokens for each in completions] != tokens(busy, seed=6, **sampling)
+
+
+def test_equal_prompts_get_their_own_samples(llama):
+    first, second = tokens(on_cpu(llama), [[1, 2], [1, 2]], temperature=2.0)
+    assert first != second
+
+
+@pytest.mark.parametrize("name", ["falcon_h1", "minimax"])
+@pytest.mark.parametrize("right", range(4))
+def test_each_number_of_accepted_drafts(tmp_path_factory, monkeypatch, name, right):
+    folder, prompt = saved(tmp_path_factory, name), PROMPTS[0]
+    engine = on_cpu(folder, drafts=3)
+    answer = prompt + tokens(engine, [prompt], max_new_tokens=13)[0]
+
+    def propose(self, known, count):
+        truth = answer[len(known) :][:count]
+        return [token if index < right else token ^ 1 for index, token in enumerate(truth)]
+
+    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    completions = engine.generate([prompt], max_new_tokens=13)
+    assert_matches(folder, [prompt], completions)
+    assert engine.stats.accepted == 12 // (right + 1) * right
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_an_end_token_stops_a_sequence_unless_ignored(llama, tmp_path, drafts):
+    [free] = tokens(on_cpu(llama), PROMPTS[:1])
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text(f'{{"eos_token_id": [99, {free[5]}]}}')
+    engine = on_cpu(folder, drafts=drafts)
+    [stopped] = engine.generate(PROMPTS[:1], max_new_tokens=12)
+    assert (stopped.tokens, stopped.finish) == (free[: free.index(free[5]) + 1], "eos")
+    assert tokens(engine, PROMPTS[:1], ignore_eos=True) == [free]
+
+
+def test_the_context_ends_a_sequence(llama):
+    prompts = random_prompts(CONTEXT - 1, CONTEXT - 3, 2)
+    completions = on_cpu(llama, drafts=3).generate(prompts, max_new_tokens=5)
+    assert [(len(each.tokens), each.finish) for each in completions] == [
+        (1, "context"),
+        (3, "context"),
+        (5, "length"),
+    ]
+    assert_matches(llama, prompts, completions)
+
+
+def test_an_engine_serves_smaller_and_larger_calls_and_survives_an_interruption(hybrid):
+    def interrupt(stats):
+        raise KeyboardInterrupt
+
+    engine = on_cpu(hybrid, drafts=3, micro_batches=4)
+    assert engine.generate([]) == []
+    for prompts, new in [([[5]], 1), (PROMPTS, 6), (PROMPTS[1:], 4)]:
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(prompts, max_new_tokens=new, progress=interrupt)
+        assert_matches(hybrid, prompts, engine.generate(prompts, max_new_tokens=new))
+
+
+def test_scarce_memory_makes_requests_wait(hybrid, monkeypatch):
+    driver = hal.select("cpu")
+    prompts = random_prompts(*[14] * 8)
+    monkeypatch.setattr(type(driver), "free_memory", lambda self: 90_000)
+    engine = Engine(hybrid, driver=driver)
+    finished = set()
+    completions = engine.generate(
+        prompts, max_new_tokens=6, progress=lambda stats: finished.add(stats.finished)
+    )
+    assert_matches(hybrid, prompts, completions)
+    assert finished > {0, 8}, "with room for all, they would finish together"
+
+    monkeypatch.setattr(type(driver), "free_memory", lambda self: 1000)
+    with pytest.raises(hal.HalError, match="a sequence of 19 tokens needs"):
+        Engine(hybrid, driver=driver).generate(prompts, max_new_tokens=6)
+
+
+def test_a_window_frees_the_pages_behind_it(tmp_path_factory):
+    folder, prompts = saved(tmp_path_factory, "mistral"), random_prompts(110)
+    engine = on_cpu(folder, max_batch_tokens=12, cache_tokens=48)
+    assert_matches(folder, prompts, engine.generate(prompts, max_new_tokens=8))
+
+
+def test_random_weights_need_only_a_config_and_follow_their_seed(tmp_path):
+    folder = write_config(tmp_path, "nemotron_h", quantization_config={"quant_method": "fp8"})
+    first, again, other = (
+        on_cpu(folder, random_weights=seed).generate([[1, 2]], max_new_tokens=3)
+        for seed in (0, 0, -1)
+    )
+    assert first == again != other
+    assert first[0].text is None
+
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+LONGROPE = dict(DYNAMIC, rope_type="longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported"),
+        ("llama", {"model_type": "minimax_m1"}, "'minimax_m1' is not supported"),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "'ministral' is not supported"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ("qwen3", {"rope_parameters": LONGROPE}, "rope_type is 'longrope'"),
+        ("gemma3_text", {"rope_scaling": DYNAMIC}, "rope_type is 'dynamic'"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
+        ("qwen3", {"use_sliding_window": False}, "sliding_window"),
+        ("mamba2", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("nemotron_h", {"mamba_hidden_act": "relu"}, "mamba_hidden_act is 'relu'"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"config \(mxfp4\)"),
+        ("llama", {"hidden_size": "wide"}, "cannot load the configuration"),
+        ("llama", {}, "cannot load the weights"),
+    ],
+)
+def test_a_model_is_refused_by_name(tmp_path, name, changes, message):
+    with pytest.raises(hal.HalError, match=message):
+        on_cpu(write_config(tmp_path, name, **changes)).generate([[1]])
+
+
+def test_missing_weights_are_refused_and_not_made_up(llama, tmp_path):
+    folder = write_config(shutil.copytree(llama, tmp_path / "model"), "llama", num_hidden_layers=3)
+    with pytest.raises(hal.HalError, match=r"lacks 9 of the model's weights, such as .*layers\.2"):
+        tokens(on_cpu(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [
+        (families.Family(attention="Renamed"), "found 0 of the 2 sequence mixers"),
+        (families.Family(attention="MistralAttention"), r"transformers asks for \(0.25, 20, None"),
+    ],
+)
+def test_a_transformers_that_differs_from_the_table_is_noticed(
+    tmp_path_factory, monkeypatch, family, message
+):
+    monkeypatch.setitem(families.FAMILIES, "mistral", family)
+    with pytest.raises(hal.HalError, match=message):
+        tokens(on_cpu(saved(tmp_path_factory, "mistral")))
+
+
+@pytest.mark.parametrize(
+    ("opening", "call", "message"),
+    [
+        ({"max_batch_tokens": 0}, {}, "max_batch_tokens is 0"),
+        ({"drafts": -1}, {}, "drafts is -1"),
+        ({"dtype": "int8"}, {}, "dtype is 'int8'"),
+        ({"random_weights": False}, {}, "a seed, is False"),
+        ({"cache_tokens": 16}, {}, "cache_tokens is 16, and the longest sequence alone needs 48"),
+        ({}, {"max_new_tokens": 2.5}, "max_new_tokens is 2.5"),
+        ({}, {"temperature": float("nan")}, "temperature is nan"),
+        ({}, {"prompts": "text"}, "put it in a list"),
+        ({}, {"prompts": [1, 2]}, "prompt 1: a prompt is text or a list"),
+        ({}, {"prompts": [[1], "text"]}, "prompt 2: .* has no tokenizer"),
+        ({}, {"chat": True}, "prompt 1: the chat template applies to text"),
+    ],
+)
+def test_a_bad_argument_is_refused(llama, opening, call, message):
+    with pytest.raises(hal.HalError, match=message):
+        tokens(on_cpu(llama, **opening), **call)

@@ -1,0 +1,223 @@
+"""A tiny random checkpoint of each family, and transformers' own answer for it."""
+
+import functools
+import json
+import random
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+
+# A small vocabulary repeats itself, so that n-gram drafts are often proposed and sometimes right.
+VOCABULARY = 16
+CONTEXT = 128
+
+# Every model has the same head sizes, which keeps Triton's compilations few.
+_BASE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "pad_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "tie_word_embeddings": False,
+}
+_DENSE = dict(
+    _BASE,
+    intermediate_size=32,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=16,
+    max_position_embeddings=CONTEXT,
+)
+_MAMBA = dict(
+    _DENSE,
+    mamba_n_heads=4,
+    mamba_d_head=16,
+    mamba_d_state=16,
+    mamba_n_groups=2,
+    mamba_chunk_size=16,
+)
+# Every expert serves every token: a routing decision that rounding flips is no measure of hal.
+_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+_ROUTED = {
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 16,
+}
+_WINDOW = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = dict(_DENSE, **_WINDOW, query_pre_attn_scalar=9, final_logit_softcapping=3.0)
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_LATENT = dict(
+    _DENSE,
+    **_ROUTED,
+    num_key_value_heads=4,
+    first_k_dense_replace=1,
+    kv_lora_rank=32,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=16,
+    v_head_dim=32,
+)
+_FALCON = dict(
+    _MAMBA,
+    mamba_d_ssm=64,
+    ssm_in_multiplier=1.25,
+    ssm_multipliers=[0.5, 1.5, 0.75, 1.25, 2.0],
+    key_multiplier=0.5,
+    lm_head_multiplier=0.75,
+)
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+# A name is a model_type, and after a hyphen a second form of that family.
+CONFIGS = {
+    "llama": _DENSE,
+    "qwen3": dict(_DENSE, **_WINDOW, use_sliding_window=True),
+    "mistral": dict(_DENSE, sliding_window=20),
+    "gemma2": dict(_GEMMA, attn_logit_softcapping=2.0),
+    "gemma3_text": dict(_GEMMA, attn_logit_softcapping=2.0),
+    "gemma3": {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 4},
+    "gpt_oss": dict(_DENSE, **_WINDOW, **_EXPERTS, rope_parameters=_YARN),
+    "deepseek_v3": dict(
+        _LATENT, q_lora_rank=16, rope_parameters=dict(_YARN, mscale=1.0, mscale_all_dim=1.0)
+    ),
+    "deepseek_v3-plain": dict(_LATENT, q_lora_rank=None, rope_interleave=False),
+    "mamba2": dict(
+        _BASE,
+        num_heads=4,
+        head_dim=16,
+        state_size=16,
+        n_groups=2,
+        chunk_size=16,
+        time_step_limit=(0.1, 0.5),
+    ),
+    "granitemoehybrid": dict(
+        _MAMBA,
+        **_EXPERTS,
+        layer_types=["mamba", "attention"],
+        shared_intermediate_size=16,
+        attention_multiplier=0.125,
+        logits_scaling=0.5,
+    ),
+    "nemotron_h": dict(
+        _DENSE,
+        **_ROUTED,
+        num_hidden_layers=4,
+        hybrid_override_pattern="M-*E",
+        moe_shared_expert_intermediate_size=16,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        ssm_state_size=16,
+        n_groups=2,
+        chunk_size=16,
+    ),
+    "bamba": dict(_MAMBA, attn_layer_indices=[1], mamba_conv_bias=False, mamba_proj_bias=True),
+    "falcon_h1": _FALCON,
+    "falcon_h1-norm": dict(_FALCON, mamba_rms_norm=True, mamba_norm_before_gate=False),
+    "minimax": dict(
+        _DENSE,
+        **_EXPERTS,
+        num_hidden_layers=3,
+        layer_types=["linear_attention", "linear_attention", "full_attention"],
+        block_size=16,
+    ),
+}
+
+
+def write_config(folder, name, **changes):
+    """Make a folder that holds only a config.json, with the changes written as they are."""
+    folder.mkdir(exist_ok=True)
+    fields = {"model_type": name.split("-")[0], **CONFIGS[name], **changes}
+    (folder / "config.json").write_text(json.dumps(fields))
+    return folder
+
+
+def saved(tmp_path_factory, name):
+    """The folder of a family's checkpoint, whose weights are exact in every dtype."""
+    folder = tmp_path_factory.getbasetemp() / f"tiny-{name}"
+    if (folder / "model.safetensors").exists():
+        return folder
+    write_config(folder, name)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        for key, weight in model.named_parameters():
+            # The usual initial weights are so small that a wrong mixer would hardly show.
+            if key.endswith(("A_log", "dt_bias")):
+                weight.normal_(-1.0, 1.0)
+            elif key.endswith(("sinks", "conv1d.weight")):
+                weight.normal_(0.0, 1.0)
+            elif weight.ndim == 1:
+                weight.add_(torch.randn_like(weight), alpha=0.2)
+            else:
+                weight.normal_(0.0, 0.2)
+            weight.copy_(weight.bfloat16().half())
+    model.save_pretrained(folder)
+    return folder
+
+
+@functools.lru_cache(maxsize=2)
+def _reference(folder, dtype):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager"
+    ).eval()
+
+
+def oracle(folder, prompt, generated, dtype=torch.float32):
+    """Log-probabilities [generated, vocabulary] from one uncached eager forward on the CPU."""
+    ids = torch.tensor([prompt + generated[:-1]])
+    with torch.no_grad():
+        output = _reference(folder, dtype)(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            position_ids=torch.arange(ids.shape[1])[None],
+            use_cache=False,
+        )
+    return output.logits[0, len(prompt) - 1 :].float().log_softmax(dim=-1)
+
+
+def assert_matches(folder, prompts, completions, tolerance=1e-4, greedy=True):
+    """Check every log-probability, and that each greedy token is the oracle's best."""
+    worst = 0.0
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = oracle(folder, prompt, completion.tokens)
+        chosen = expected.gather(1, torch.tensor(completion.tokens)[:, None])[:, 0]
+        actual = torch.tensor(completion.logprobs)
+        torch.testing.assert_close(actual, chosen, rtol=0, atol=tolerance)
+        if greedy:  # Two tokens may each be off by the tolerance, and swap.
+            torch.testing.assert_close(chosen, expected.amax(dim=1), rtol=0, atol=2 * tolerance)
+        worst = max(worst, (actual - chosen).abs().max().item())
+    print(f"worst difference {worst:.1e} of {tolerance:.1e}")  # Shown by pytest -rP.
+
+
+def assert_matches_in_half_precision(folder, prompts, completions, dtype):
+    """How far rounding grows depends on the weights, so the yardstick is transformers itself: its
+    forward in this dtype against float32, over the five likeliest tokens at the same positions.
+    The engine rounds about as often but at other places, and may be three times as far off."""
+    own_error = 0.0
+    for prompt, completion in zip(prompts, completions, strict=True):
+        exact, likeliest = oracle(folder, prompt, completion.tokens).topk(5)
+        rounded = oracle(folder, prompt, completion.tokens, dtype).gather(1, likeliest)
+        own_error = max(own_error, (rounded - exact).abs().max().item())
+    assert own_error < 100 * torch.finfo(dtype).eps, "the yardstick is too loose to mean anything"
+    assert_matches(folder, prompts, completions, tolerance=3 * own_error)
+
+
+def random_prompts(*lengths):
+    draw = random.Random(0)
+    return [draw.choices(range(VOCABULARY), k=length) for length in lengths]
