@@ -20,7 +20,9 @@ class Replay:
         self.rig, self.bucket, self.outputs = rig, bucket, {}
         self.inputs = rig.prepare(spare=bucket.tokens).inputs
         image = MemoryImage(rig.runtime.caches)
-        self.replay = rig.runtime.capture(lambda step: rig.forward(step, self.inputs), bucket, lane)
+        self.replay = rig.runtime.capture(
+            lambda step: rig.forward(step, self.inputs), bucket, lane=lane
+        )
         assert not image.changes(), "the warm-up of a capture wrote to a cache"
 
     def __call__(self, *rows):

@@ -51,7 +51,7 @@ def assert_same_bits(got, want, what="values"):
         assert_same_bits(dict(enumerate(got)), dict(enumerate(want)), what)
     elif isinstance(want, torch.Tensor):
         assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{what}: shape or dtype differs"
-        assert torch.equal(as_bytes(got).cpu(), as_bytes(want).cpu()), f"{what}: bits differ"
+        assert torch.equal(as_bytes(got).to(want.device), as_bytes(want)), f"{what}: bits differ"
     else:
         assert got == want, f"{what}: {got!r}, not {want!r}"
 

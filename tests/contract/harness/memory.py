@@ -46,9 +46,12 @@ class MemoryImage:
 
     def changes(self, allowed=None):
         """{"layer/part": pages or slots that changed}, less those that `allowed[layer]` holds."""
+        flags = [(now != before).reshape(len(now), -1).any(1) for *_, now, before in self._parts]
+        if flags:  # one wait for the device, where parallel workers make each wait slow
+            flags = torch.cat(flags).cpu().split([len(each) for each in flags])
         found = {}
-        for layer, part, now, before in self._parts:
-            changed = (now != before).reshape(len(now), -1).any(1).nonzero().flatten().tolist()
+        for (layer, part, *_), flag in zip(self._parts, flags):
+            changed = flag.nonzero().flatten().tolist()
             if stray := sorted(set(changed) - set((allowed or {}).get(layer, ()))):
                 found[f"{layer}/{part}"] = stray
         return found

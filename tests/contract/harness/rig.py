@@ -188,7 +188,8 @@ class Rig:
     def check_outputs(self, work, outputs):
         for name, (out, lse) in outputs.items():
             assert out.dtype == self.dtype, f"{name}: the output is {out.dtype}"
-            work.check(name, self.layers[name], self.home_parameters[name], out, lse)
+            lse = None if lse is None else lse.to(self.home)
+            work.check(name, self.layers[name], self.home_parameters[name], out.to(self.home), lse)
 
     def _branch(self, parent, child, length):
         """Give `child` the first tokens of `parent`: share the settled pages, copy the rest."""
