@@ -1,0 +1,157 @@
+"""hal on an attention workload. These calls can be repeated, so one step serves every replay."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.bench.check import ATTENTION_BOUND, Check, sampled_rows, worst_error
+from hal.bench.draw import Draw
+from hal.bench.floor import LATENT, ROPE
+from hal.bench.mixers import LAYER
+from hal.bench.timer import Trial
+from hal.bench.workloads import Workload
+
+NOPE = VALUE = 128  # MLA's head widths outside the cache
+
+
+class Attending(ABC):
+    runtime: hal.Runtime
+    step: hal.Step
+    out: Tensor
+    lse: Tensor | None = None
+
+    def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
+        self.workload, self.driver, self.kernels = w, driver, kernels
+        self.draw = Draw(driver.device)
+        self.limits = hal.Limits(rows=len(w.new), tokens=sum(w.new), context=max(w.keys))
+        count = w.shape["heads"]
+        self.heads = self.draw.ints(sorted({0, count // 3, count - 1})).long()
+        self.finite = torch.ones((), dtype=torch.bool, device=driver.device)
+
+    @abstractmethod
+    def call(self) -> None: ...
+
+    @abstractmethod
+    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        """Output and LSE of one row's sampled heads."""
+
+    def _open_paged(self, spec: hal.Attention | hal.LatentAttention, k: Tensor, v: Tensor) -> None:
+        """Write every row's keys to shuffled pages, and plan the step."""
+        w, size = self.workload, self.workload.shape["page"]
+        counts = [-(-keys // size) for keys in w.keys]
+        self.runtime = self.driver.open(
+            {LAYER: spec},
+            self.limits,
+            dtype=torch.bfloat16,
+            page_size=size,
+            num_pages=sum(counts) + 1,
+            kernels=self.kernels,
+        )
+        tables = self.draw.shuffled(sum(counts)).long().split(counts)
+        offsets = torch.arange(size, device=k.device)
+        for table, keys, values in zip(tables, k.split(w.keys), v.split(w.keys), strict=True):
+            locations = (table[:, None] * size + offsets).flatten()[: len(keys)]
+            self.runtime.write(LAYER, keys, values, locations)
+        pages = [table.tolist() for table in tables]
+        self.step = self.runtime.plan(hal.Batch(list(w.past), list(w.new), pages))
+
+    def trial(self) -> Trial:
+        def inspect() -> None:
+            self.finite &= self.out.isfinite().all()
+
+        return Trial(self.call, lambda: self.out.fill_(torch.nan), inspect)
+
+    def check(self) -> Check:
+        w = self.workload
+        queries, keys = (list(accumulate(lengths, initial=0)) for lengths in (w.new, w.keys))
+        outs, lses = [], []
+        for row in sampled_rows(w):
+            span = slice(queries[row], queries[row + 1])
+            out, lse = self.reference(span, slice(keys[row], keys[row + 1]))
+            outs.append((self.out[span, self.heads], out))
+            if self.lse is not None:
+                lses.append((self.lse[span, self.heads], lse))
+        errors = {"output": worst_error(outs)} | ({"lse": worst_error(lses)} if lses else {})
+        return Check(errors, ATTENTION_BOUND, bool(self.finite))
+
+
+class Grouped(Attending):
+    def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
+        super().__init__(w, driver, kernels)
+        h, kv_heads, d = (w.shape[key] for key in ("heads", "kv_heads", "dim"))
+        self.spec = hal.Attention(h, kv_heads, d)
+        self.q = self.draw.normal(sum(w.new), h, d)
+        self.k, self.v = (self.draw.normal(sum(w.keys), kv_heads, d) for _ in range(2))
+        self.out = torch.empty_like(self.q)
+        self.kv_heads = self.heads // (h // kv_heads)
+        self._open_paged(self.spec, self.k, self.v)
+
+    def call(self) -> None:
+        self.step.attention(LAYER, self.q, None, None, out=self.out)
+
+    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        k, v = self.k[keys, self.kv_heads], self.v[keys, self.kv_heads]
+        return self.spec.reference(self.q[queries, self.heads], k, v)
+
+
+class Expanded(Attending):
+    """MLA with expanded heads: causal over the new tokens, or not causal over cached context."""
+
+    def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
+        super().__init__(w, driver, kernels)
+        h, qk, dv = (w.shape[key] for key in ("heads", "qk", "v"))
+        self.spec = hal.RaggedAttention(h, h, qk, dv, causal=w.phase == "prefill")
+        self.q = self.draw.normal(sum(w.new), h, qk)
+        self.k, self.v = (self.draw.normal(sum(w.keys), h, width) for width in (qk, dv))
+        self.out = self.q.new_empty(sum(w.new), h, dv)
+        layers = {LAYER: self.spec}
+        self.runtime = driver.open(layers, self.limits, dtype=torch.bfloat16, kernels=kernels)
+        self.step = self.runtime.plan(hal.Batch([0] * len(w.new), list(w.new), keys=list(w.keys)))
+
+    def call(self) -> None:
+        _, self.lse = self.step.ragged_attention(
+            LAYER, self.q, self.k, self.v, out=self.out, return_lse=True
+        )
+
+    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        k, v = self.k[keys, self.heads], self.v[keys, self.heads]
+        return self.spec.reference(self.q[queries, self.heads], k, v)
+
+
+class Absorbed(Attending):
+    """MLA decode. Every call writes the same new token to the same place."""
+
+    def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
+        super().__init__(w, driver, kernels)
+        h, rows, normal = w.shape["heads"], len(w.new), self.draw.normal
+        self.spec = hal.LatentAttention(h, LATENT, NOPE, ROPE, VALUE)
+        self.q_nope, self.q_rope = normal(rows, h, NOPE), normal(rows, h, ROPE)
+        # Scaled so that the absorbed queries have unit variance, as the peers' queries do.
+        self.w_uk = normal(h, NOPE, LATENT) * NOPE**-0.5
+        self.w_uv = normal(h, VALUE, LATENT) * LATENT**-0.5
+        self.latent, self.rope = normal(sum(w.keys), LATENT), normal(sum(w.keys), ROPE)
+        self.out = self.q_nope.new_empty(rows, h, VALUE)
+        self._open_paged(self.spec, self.latent, self.rope)
+        # The new tokens differ from what the cache was filled with, so the check sees the write.
+        self.new_latent, self.new_rope = normal(rows, LATENT), normal(rows, ROPE)
+        last = self.draw.ints(accumulate(w.keys)).long() - 1
+        self.latent[last], self.rope[last] = self.new_latent, self.new_rope
+
+    def call(self) -> None:
+        inputs = self.q_nope, self.q_rope, self.new_latent, self.new_rope, self.w_uk, self.w_uv
+        self.step.latent_attention(LAYER, *inputs, out=self.out)
+
+    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        q_nope, q_rope = self.q_nope[queries, self.heads], self.q_rope[queries, self.heads]
+        w_uk, w_uv = self.w_uk[self.heads], self.w_uv[self.heads]
+        return self.spec.reference(q_nope, q_rope, self.latent[keys], self.rope[keys], w_uk, w_uv)
+
+
+def attending(w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> Attending:
+    if w.layer == "gqa":
+        return Grouped(w, driver, kernels)
+    return Absorbed(w, driver, kernels) if w.phase == "decode" else Expanded(w, driver, kernels)

@@ -1,0 +1,82 @@
+"""One cell of the table: one workload, run by hal or by one peer.
+
+To time hal alone from Python, say while sweeping tiles:
+
+    measure("mamba2-prefill/8x2048").microseconds
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+import hal
+from hal.bench import timer
+from hal.bench.attention import Attending, attending
+from hal.bench.check import Check
+from hal.bench.draw import Draw
+from hal.bench.mixers import mixer_for
+from hal.bench.peers import PEERS
+from hal.bench.state import Sequences, ring_cells
+from hal.bench.workloads import Workload, named
+
+# hal's columns, with the kernels that each may use.
+COLUMNS: dict[str, list[str] | None] = {"hal": None, "hal-triton": ["triton-*"]}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    microseconds: float
+    window: int  # consecutive steps that each sample is the mean of
+    check: Check | None = None
+    explain: str | None = None
+
+
+def is_reduced(driver: hal.Driver) -> bool:
+    return driver.device.type == "cpu"
+
+
+def sized(w: Workload, driver: hal.Driver) -> Workload:
+    return w.reduced() if is_reduced(driver) else w
+
+
+def measure(
+    workload: str | Workload,
+    driver: hal.Driver | None = None,
+    *,
+    kernels: Sequence[str] | None = None,
+    check: bool = True,
+) -> Measurement:
+    """Time hal on a workload, in a new runtime. One given by name is sized to the device."""
+    driver = driver or hal.select()
+    w = sized(named(workload), driver) if isinstance(workload, str) else workload
+    subject = _subject(w, driver, kernels)
+    window = subject.cells if isinstance(subject, Sequences) else 1
+    time = timer.microseconds(subject.trial(), driver.device, window)
+    return Measurement(time, window, subject.check() if check else None, subject.runtime.explain())
+
+
+def measure_column(driver: hal.Driver, w: Workload, column: str) -> Measurement:
+    if column in COLUMNS:
+        return measure(w, driver, kernels=COLUMNS[column])
+    # A peer's replays are all alike, but the same statistic keeps the columns comparable.
+    window = ring_cells(w, mixer_for(w, Draw(driver.device)), driver) if w.recurrent else 1
+    trial = timer.Trial(PEERS[w.family][column].setup(w, Draw(driver.device)))
+    return Measurement(timer.microseconds(trial, driver.device, window), window)
+
+
+def compile_column(driver: hal.Driver, w: Workload, column: str) -> None:
+    """Leave a column's kernels in the compilers' caches on disk."""
+    if column in COLUMNS:
+        _subject(w, driver, COLUMNS[column])  # opening compiles
+    else:
+        PEERS[w.family][column].setup(w, Draw(driver.device))()
+    torch.get_device_module(driver.device).synchronize(driver.device)
+
+
+def _subject(
+    w: Workload, driver: hal.Driver, kernels: Sequence[str] | None
+) -> Sequences | Attending:
+    if w.recurrent:
+        return Sequences(w, mixer_for(w, Draw(driver.device)), driver, kernels)
+    return attending(w, driver, kernels)

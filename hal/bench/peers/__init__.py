@@ -1,0 +1,63 @@
+"""What a user would pick instead of hal. Peers are optional, and imported only when called."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from hal.bench.draw import Draw
+from hal.bench.peers import attention, state
+from hal.bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Peer:
+    package: str
+    setup: Callable[[Workload, Draw], state.Call]
+    compiles: bool = True  # at first use
+
+
+_CONV = {"vllm": Peer("vllm", state.vllm_conv)}
+_EXPANDED = {
+    "fa3": Peer("vllm", attention.fa3_expanded, compiles=False),
+    "cudnn-dense": Peer("torch", attention.cudnn_expanded, compiles=False),
+    "flashinfer": Peer("flashinfer", attention.flashinfer_expanded),
+}
+_GROUPED = {
+    "flashinfer-fa2": Peer("flashinfer", partial(attention.flashinfer_grouped, backend="fa2")),
+    "flashinfer-fa3": Peer("flashinfer", partial(attention.flashinfer_grouped, backend="fa3")),
+    "fa3": Peer("vllm", attention.fa3_grouped, compiles=False),
+    "vllm-triton": Peer("vllm", attention.vllm_grouped),
+}
+
+PEERS: dict[str, dict[str, Peer]] = {
+    "mamba2-prefill": {
+        "vllm-chunk128": Peer("vllm", partial(state.vllm_chunk_scan, chunk=128)),
+        "vllm-chunk256": Peer("vllm", partial(state.vllm_chunk_scan, chunk=256)),
+    },
+    "mamba2-decode": {
+        "vllm": Peer("vllm", state.vllm_update),
+        "vllm-replay": Peer("vllm", state.vllm_replay),
+        "flashinfer": Peer("flashinfer", state.flashinfer_update),
+    },
+    "mamba2-verify": {"vllm": Peer("vllm", state.vllm_verify)},
+    "conv-prefill": _CONV,
+    "conv-decode": _CONV,
+    "lightning-prefill": {
+        "vllm": Peer("vllm", state.vllm_lightning),
+        "fla-chunk": Peer("fla", partial(state.fla_lightning, function="chunk_simple_gla")),
+        "fla-fused": Peer("fla", partial(state.fla_lightning, function="fused_chunk_simple_gla")),
+    },
+    "lightning-decode": {"vllm": Peer("vllm", state.vllm_lightning)},
+    "mla-prefill": _EXPANDED,
+    "mla-context": _EXPANDED,
+    "mla-decode": {
+        "flashmla": Peer("vllm", attention.flashmla_absorbed, compiles=False),
+        "fa3": Peer("vllm", attention.fa3_absorbed, compiles=False),
+        "flashinfer": Peer("flashinfer", attention.flashinfer_absorbed),
+        "vllm-triton": Peer("vllm", attention.vllm_absorbed),
+    },
+    "gqa-prefill": _GROUPED,
+    "gqa-decode": _GROUPED,
+    "gqa-mixed": _GROUPED,
+}
+NAMES = sorted({name for peers in PEERS.values() for name in peers})
