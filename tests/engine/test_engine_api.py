@@ -3,11 +3,10 @@
 import shutil
 
 import pytest
-from tiny_models import CONTEXT, assert_matches, random_prompts, saved, write_config
+from tiny_models import CONTEXT, assert_matches, random_prompts, saved, script_drafts, write_config
 
 import hal
 from hal.engines import Engine, families
-from hal.engines.drafts import NgramDrafter
 
 PROMPTS = random_prompts(14, 3, 30)
 
@@ -55,13 +54,7 @@ def test_equal_prompts_get_their_own_samples(llama):
 def test_each_number_of_accepted_drafts(tmp_path_factory, monkeypatch, name, right):
     folder, prompt = saved(tmp_path_factory, name), PROMPTS[0]
     engine = on_cpu(folder, drafts=3)
-    answer = prompt + tokens(engine, [prompt], max_new_tokens=13)[0]
-
-    def propose(self, known, count):
-        truth = answer[len(known) :][:count]
-        return [token if index < right else token ^ 1 for index, token in enumerate(truth)]
-
-    monkeypatch.setattr(NgramDrafter, "propose", propose)
+    script_drafts(monkeypatch, [prompt], engine.generate([prompt], max_new_tokens=13), right)
     completions = engine.generate([prompt], max_new_tokens=13)
     assert_matches(folder, [prompt], completions)
     assert engine.stats.accepted == 12 // (right + 1) * right

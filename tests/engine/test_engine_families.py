@@ -8,6 +8,7 @@ from tiny_models import (
     assert_matches_in_half_precision,
     random_prompts,
     saved,
+    script_drafts,
 )
 
 import hal
@@ -88,13 +89,15 @@ def test_drafts_in_two_micro_batches_under_memory_pressure(folder, fast_driver, 
 
 
 @pytest.mark.parametrize("name", ["nemotron_h", "minimax", "deepseek_v3", "gpt_oss"])
-def test_emulated_kernels(folder, driver):
+def test_emulated_kernels(folder, driver, monkeypatch):
     """Short enough for the interpreter: cut rows, a window, and drafts kept and withdrawn."""
     prompts = [PROMPTS[3][:22], PROMPTS[0][:5]]
+    _, plain = run(folder, hal.select("cpu"), prompts, new=6)
+    script_drafts(monkeypatch, prompts, plain, right=1)
     options = {"max_batch_tokens": 23, "drafts": 3, "micro_batches": 2}
-    engine, completions = run(folder, driver, prompts, new=5, **options)
+    engine, completions = run(folder, driver, prompts, new=6, **options)
     assert_matches(folder, prompts, completions)
-    assert engine.stats.drafted > 0
+    assert 0 < engine.stats.accepted < engine.stats.drafted
 
 
 def check_half_precision(folder, driver, dtype, prompts):

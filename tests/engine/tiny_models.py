@@ -7,6 +7,8 @@ import random
 import pytest
 import torch
 
+from hal.engines.drafts import NgramDrafter
+
 transformers = pytest.importorskip("transformers")
 
 # A small vocabulary repeats itself, so that n-gram drafts are often proposed and sometimes right.
@@ -216,6 +218,18 @@ def assert_matches_in_half_precision(folder, prompts, completions, dtype):
         own_error = max(own_error, (rounded - exact).abs().max().item())
     assert own_error < 100 * torch.finfo(dtype).eps, "the yardstick is too loose to mean anything"
     assert_matches(folder, prompts, completions, tolerance=3 * own_error)
+
+
+def script_drafts(monkeypatch, prompts, completions, right):
+    """From now on the first `right` drafts of every step are right, and the others wrong."""
+    answers = [prompt + each.tokens for prompt, each in zip(prompts, completions, strict=True)]
+
+    def propose(self, known, count):
+        [answer] = [each for each in answers if each[: len(known)] == known]
+        truth = answer[len(known) :][:count]
+        return [token if index < right else token ^ 1 for index, token in enumerate(truth)]
+
+    monkeypatch.setattr(NgramDrafter, "propose", propose)
 
 
 def random_prompts(*lengths):
