@@ -70,10 +70,10 @@ def test_one_graph_serves_drafts_forks_and_folds(rig, serve):
     a, b = rig.sequence(13), rig.sequence()
     child = rig.fork(a)
     run(Row(child, 2, drafts=1), PAD, Row(b, 3))
-    for turn in range(3 if rig.driver.emulated else 24):
-        others = [PAD, Row(child, 1), Row(b, 3)][turn % 3 :][: 0 if rig.driver.emulated else 3]
-        run(*others, Row(a, 4, drafts=3))
-        a.withdraw(turn % 4)
+    others = [] if rig.driver.emulated else [PAD, Row(child, 1), Row(b, 3)]
+    for turn in range(24 if others else 4):
+        run(*others[turn % 3 :], Row(a, 4, drafts=3))
+        a.withdraw(turn // 2 % 4)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "mla-expand"])

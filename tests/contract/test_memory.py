@@ -1,5 +1,7 @@
 """Sizes are exact, known before anything runs, and inside the budget."""
 
+import contextlib
+import itertools
 import math
 from dataclasses import replace
 
@@ -18,6 +20,7 @@ from .harness import (
     assert_names,
     poisoned,
 )
+from .harness.layers import Paged
 
 MIB = 2**20
 
@@ -94,17 +97,49 @@ def test_a_budget_too_small_is_refused(driver):
         open_hybrid(driver, 1, memory=1000)
 
 
+def test_pages_of_unequal_bytes_share_one_budget(driver):
+    """A state of 1 MiB, and pages of 1 MiB and of 2 MiB in one table."""
+    page_size = 4096
+    specs = {
+        "state": hal.LinearAttention(heads=16, key_dim=128, value_dim=128),
+        "target": hal.Attention(heads=1, kv_heads=1, head_dim=32),
+        "draft": CATALOGUE["attention"].spec,
+    }
+    sizes = {"page_size": page_size, "num_slots": 2, "memory": 19 * MIB}
+    runtime = driver.open(specs, LIMITS, dtype=torch.float32, kernels=["torch-*"], **sizes)
+    assert (runtime.page_size, runtime.num_pages) == (page_size, 5)
+    ordered = sorted(extents(runtime))
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ordered))
+
+
+@contextlib.contextmanager
+def exact_workspace(open_rig, **options):
+    """A rig on exactly the workspace that it declares, which must not write past either end."""
+    declared, guard = open_rig(**options).runtime.workspace, 4096
+    memory = poisoned(len(declared) + 2 * guard, torch.uint8, declared.device)
+    yield open_rig(**options, workspace=memory[guard:-guard])
+    assert (memory[:guard] == 0xFF).all()
+    assert (memory[-guard:] == 0xFF).all()
+
+
 @pytest.mark.parametrize("name", [*FAMILIES, "mla-expand"])
 def test_the_declared_workspace_serves_the_largest_batches(open_rig, driver, name):
-    limits = hal.Limits(rows=3, tokens=24, context=48, drafts=LIMITS.drafts)
-    size, guard = open_rig(name, limits=limits).runtime.workspace.nbytes, 4096
-    memory = poisoned(size + 2 * guard, torch.uint8, driver.device)
-    rig = open_rig(name, limits=limits, workspace=memory[guard : guard + size])
-    sequences = [rig.imagine(36) if rig.pools else rig.sequence() for _ in range(limits.rows)]
-    for new in (8, 4):
+    rows, new, context = (3, 8, 48) if driver.emulated else (9, 40, 448)
+    limits = hal.Limits(rows, rows * new, context, drafts=LIMITS.drafts)
+    options = {"limits": limits, "num_pages": 256, "context_chunk": context}
+    with exact_workspace(open_rig, layers={name: CATALOGUE[name]}, **options) as rig:
+        sequences = [rig.imagine(context - new - 4) for _ in range(rows)]
         rig.run(*(Row(sequence, new) for sequence in sequences))
-    assert (memory[:guard] == 0xFF).all()
-    assert (memory[guard + size :] == 0xFF).all()
+        rig.run(*(Row(sequence, 4) for sequence in sequences))
+
+
+@pytest.mark.gpu
+def test_the_declared_workspace_serves_a_bucket_of_512_rows(open_rig):
+    layers = {"wide": Paged(hal.Attention(heads=32, kv_heads=2, head_dim=128))}
+    limits, bucket = hal.Limits(512, 512, context=2048), hal.Bucket(512, 512, max_new=1)
+    with exact_workspace(open_rig, layers=layers, limits=limits, num_pages=640) as rig:
+        rows = [Row(rig.sequence(), 1) for _ in range(511)]
+        rig.run(*rows, Row(rig.imagine(2047), 1), bucket=bucket)
 
 
 def test_a_workspace_one_byte_short_is_refused_with_both_sizes(open_rig, driver):

@@ -108,6 +108,12 @@ class TestCheckMode:
                 rig.forward(rig.plan(batch), work.inputs)
         assert not work.image.changes()
 
+    def test_drafting_a_settled_token_is_reported(self, rig):
+        slots = rig.sequence(23).places["state"]
+        work = rig.prepare(Row(rig.sequence(), 1))
+        with pytest.raises(hal.HalError, match="drafts"):
+            rig.forward(rig.plan(hal.Batch([23], [1], slots=slots, drafts=[3])), work.inputs)
+
     def test_a_slot_that_holds_nothing_is_reported(self, rig):
         work = rig.prepare(Row(rig.sequence(), 1))
         with pytest.raises(hal.HalError, match=r"\b23\b"):
