@@ -7,6 +7,7 @@ which are set for the full sizes on a GPU, are not applied.
 """
 
 import argparse
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,10 +22,12 @@ from hal.bench.draw import Draw
 from hal.bench.measure import is_reduced, measure, sized
 from hal.bench.mixers import LAYER, Lightning, Mamba2, mixer_for
 from hal.bench.state import Sequences
-from hal.bench.worker import Failure
+from hal.bench.timer import uses_graphs
+from hal.bench.worker import Failure, compile_in_parallel
 from hal.bench.workloads import Workload, named
 
 STATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCANS: dict[str, type[Mamba2 | Lightning]] = {"mamba2": Mamba2, "lightning": Lightning}
 SCRATCH_BOUND = 0.25  # of the size of x
 SCALING_BOUND = 11.0  # for ten times the tokens
 
@@ -40,15 +43,30 @@ class Line:
 Measuring = Callable[[hal.Driver], Iterator[Line]]
 
 
+def _long_row(layer: str, driver: hal.Driver) -> Workload:
+    w = sized(named(f"{layer}-prefill/1x8192"), driver)
+    return replace(w, new=(192 if is_reduced(driver) else 32768,))
+
+
+def _open(driver: hal.Driver, w: Workload, state_dtype: torch.dtype | None = None) -> Sequences:
+    draw = Draw(driver.device)
+    if state_dtype is None:
+        return Sequences(w, mixer_for(w, draw), driver)
+    return Sequences(w, SCANS[w.layer](w, draw, state_dtype), driver)
+
+
+def _compile(driver: hal.Driver, w: Workload, state_dtype: torch.dtype | None) -> None:
+    _open(driver, w, state_dtype)
+
+
 def accuracy(layer: str, driver: hal.Driver) -> Iterator[Line]:
     """One long sequence: a prefill in one step, then decode steps."""
-    tokens, steps, tail = (192, 20, 32) if is_reduced(driver) else (32768, 4096, 256)
-    w = replace(sized(named(f"{layer}-prefill/1x8192"), driver), new=(tokens,))
+    w = _long_row(layer, driver)
+    steps, tail = (20, 32) if is_reduced(driver) else (4096, 256)
     # Every dtype draws the same inputs, so the slow reference runs once for each stage.
     expected: list[tuple[Tensor, Tensor]] = []
     for dtype in STATE_DTYPES:
-        mixer = (Mamba2 if layer == "mamba2" else Lightning)(w, Draw(driver.device), dtype)
-        sequences = Sequences(w, mixer, driver)
+        sequences = _open(driver, w, dtype)
         sequences.advance(w.new)
         stages = sequences.stretches()
         sequences.start_decoding()
@@ -58,10 +76,10 @@ def accuracy(layer: str, driver: hal.Driver) -> Iterator[Line]:
         if not expected:
             state = sequences.first_states[0]
             for stage in stages:
-                out, state = mixer.reference(stage.tokens, state)
+                out, state = sequences.mixer.reference(stage.tokens, state)
                 expected.append((out, state))
 
-        names = f"{tokens}-token prefill", f"{steps} more decode steps"
+        names = f"{w.new[0]}-token prefill", f"{steps} more decode steps"
         for name, stage, (out, state) in zip(names, stages, expected, strict=True):
             whole = sequences.compare([stage], [(out, state)])
             end = sequences.compare([replace(stage, out=stage.out[-tail:])], [(out[-tail:], state)])
@@ -79,7 +97,7 @@ def accuracy(layer: str, driver: hal.Driver) -> Iterator[Line]:
 def repeatability(w: Workload, driver: hal.Driver) -> Iterator[Line]:
     """The same step from the same slots, rows spread over the ring: output and slots, in full."""
     w, repeats = sized(w, driver), 3 if is_reduced(driver) else 50
-    sequences = Sequences(w, mixer_for(w, Draw(driver.device)), driver)
+    sequences = _open(driver, w)
     sequences.stagger()
     trial = sequences.repeating()
     results = [sequences.out, *sequences.runtime.caches[LAYER].values()]
@@ -103,13 +121,14 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def scratch(driver: hal.Driver) -> Iterator[Line]:
     w = sized(named("mamba2-prefill/8x2048"), driver)
-    sequences = Sequences(w, mixer_for(w, Draw(driver.device)), driver)
+    sequences = _open(driver, w)
     sequences.plan(w.new)
     workspace, x = sequences.runtime.workspace.nbytes, sequences.mixer.tokens[0].nbytes
     if is_reduced(driver):  # torch keeps no statistics of a CPU's memory
         yield Line(f"{w.id}, workspace alone / x", f"{workspace / x:.3f}")
         return
     memory = torch.get_device_module(driver.device)
+    gc.collect()  # garbage freed during the call would hide what it allocates
     memory.reset_peak_memory_stats(driver.device)
     before = memory.memory_allocated(driver.device)
     sequences.call()
@@ -150,11 +169,20 @@ def _repeated_workloads() -> list[Workload]:
 
 
 SECTIONS: dict[str, dict[str, Measuring]] = {
-    "accuracy": {layer: partial(accuracy, layer) for layer in ("mamba2", "lightning")},
+    "accuracy": {layer: partial(accuracy, layer) for layer in SCANS},
     "repeats": {w.id: partial(repeatability, w) for w in _repeated_workloads()},
     "scratch": {"scratch": scratch},
     "scaling": {"scaling": scaling},
 }
+
+
+def precompile(driver: hal.Driver, sections: list[str]) -> None:
+    jobs: list[tuple[Workload, torch.dtype | None]] = []
+    if "accuracy" in sections:
+        jobs += [(_long_row(layer, driver), dtype) for layer in SCANS for dtype in STATE_DTYPES]
+    if "repeats" in sections:
+        jobs += [(sized(w, driver), None) for w in _repeated_workloads()]
+    compile_in_parallel(driver, _compile, jobs)
 
 
 def _lines(name: str, measuring: Measuring, driver: hal.Driver) -> Iterator[Line]:
@@ -179,12 +207,15 @@ def main(arguments: list[str] | None = None) -> int:
     except hal.HalError as error:
         parser.error(str(error))
 
+    sections = args.only or list(SECTIONS)
+    if uses_graphs(driver.device):
+        precompile(driver, sections)
     remarks = [", emulated"] * driver.emulated + [", reduced sizes"] * is_reduced(driver)
     print(f"Driver {driver.name} on {driver.device}{''.join(remarks)}. Errors are relative.\n")
     print(f"| {'Measurement':52} | {'Result':50} | {'Bound':7} | {'':6} |")
     print(f"|{'-' * 54}|{'-' * 52}|{'-' * 9}|{'-' * 8}|")
     failed = False
-    for section in args.only or SECTIONS:
+    for section in sections:
         for name, measuring in SECTIONS[section].items():
             for line in _lines(name, measuring, driver):
                 verdict = {True: "ok", False: "FAILED", None: ""}[line.passed]

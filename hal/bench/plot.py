@@ -32,7 +32,7 @@ def write_plot(report: Report, path: Path) -> None:
         widths = [ratio for ratio, _ in found.values()]
         drawn = axes.barh(places, widths, height, color=COLOURS[name], label=name)
         axes.bar_label(drawn, [label for _, label in found.values()], padding=3, fontsize=7)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", label="floor", zorder=0)
+    axes.axvline(1, color="black", linewidth=0.8, linestyle="--", label="floor")
     axes.set_yticks(range(len(bars)), list(report.rows), fontsize=8)
     axes.set_ylim(len(bars) - 0.5, -0.5)
     axes.margins(x=0.2)

@@ -56,6 +56,7 @@ class Report:
     card: str
     driver: str
     emulated: bool
+    reduced: bool  # the workloads' sizes
     timer: str
     ceilings: Ceilings
     versions: dict[str, str]
@@ -69,7 +70,8 @@ class Report:
 
     @property
     def title(self) -> str:
-        return f"{self.card}, driver {self.driver}" + (" (emulated)" if self.emulated else "")
+        remarks = ["emulated"] * self.emulated + ["reduced sizes"] * self.reduced
+        return ", ".join([self.card, f"driver {self.driver}", *remarks])
 
     def write_json(self, path: Path) -> None:
         data = {
@@ -78,6 +80,7 @@ class Report:
             "passed": self.passed,
             "driver": self.driver,
             "emulated": self.emulated,
+            "reduced": self.reduced,
             "timer": self.timer,
             "tflop_per_second": self.ceilings.flops / 1e6,
             "terabytes_per_second": self.ceilings.bytes / 1e6,

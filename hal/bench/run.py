@@ -1,14 +1,11 @@
 """A whole run: choose the columns, compile them in parallel, then time each alone."""
 
-import os
 import platform
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from fnmatch import fnmatchcase
 from importlib import metadata
 from importlib.util import find_spec
-from queue import Empty, SimpleQueue
 
 import torch
 from rich.progress import Progress
@@ -18,10 +15,9 @@ from hal.bench import floor, timer
 from hal.bench.measure import COLUMNS, compile_column, is_reduced, measure_column, sized
 from hal.bench.peers import PEERS
 from hal.bench.report import Report, Row
-from hal.bench.worker import Failure, Worker
+from hal.bench.worker import Failure, Worker, compile_in_parallel
 from hal.bench.workloads import Workload
 
-COMPILERS = 14  # each holds one workload's tensors on the device
 DISTRIBUTIONS = ("inference-hal", "torch", "triton", "vllm", "flashinfer-python", "fla-core")
 
 Job = tuple[Workload, str]  # a workload and a column
@@ -42,7 +38,9 @@ def run(
     columns = {w.id: _columns(driver, w, peers, notes) for w in workloads}
     jobs = [(w, column) for w in workloads for column in columns[w.id]]
     if precompile and timer.uses_graphs(driver.device):
-        _compile(driver, jobs, progress)
+        distinct = compile_order(jobs)
+        compiling = progress.add_task("compiling", total=len(distinct))
+        compile_in_parallel(driver, compile_column, distinct, lambda: progress.advance(compiling))
 
     task = progress.add_task("measuring the floor", total=len(jobs))
     with closing(Worker(driver, isolated=driver.device.type != "cpu")) as worker:
@@ -51,7 +49,16 @@ def run(
             raise hal.HalError(f"cannot measure the floor on {driver.device}: {machine.reason}")
         card, ceilings = machine
         method = timer.describe(driver.device)
-        report = Report(card, driver.name, driver.emulated, method, ceilings, _versions(), notes)
+        report = Report(
+            card,
+            driver.name,
+            driver.emulated,
+            is_reduced(driver),
+            method,
+            ceilings,
+            _versions(),
+            notes,
+        )
         for w in workloads:
             row = report.rows[w.id] = Row(ceilings.floor(w))
             for column in columns[w.id]:
@@ -130,25 +137,3 @@ def compile_order(jobs: Sequence[Job]) -> list[Job]:
         return not job[1].startswith(("flashinfer", "vllm-chunk")), job[1] == "hal"
 
     return sorted(distinct.values(), key=rank)
-
-
-def _compile(driver: hal.Driver, jobs: Sequence[Job], progress: Progress) -> None:
-    queue: SimpleQueue[Job] = SimpleQueue()
-    for job in compile_order(jobs):
-        queue.put(job)
-    count = min(COMPILERS, os.cpu_count() or 1, queue.qsize())
-    task = progress.add_task("compiling", total=queue.qsize())
-
-    def drain() -> None:
-        with closing(Worker(driver, isolated=True)) as worker:
-            while True:
-                try:
-                    w, column = queue.get_nowait()
-                except Empty:
-                    return
-                worker.run(compile_column, w, column)  # the timed pass meets and reports a failure
-                progress.advance(task)
-
-    with ThreadPoolExecutor(count) as pool:
-        for future in [pool.submit(drain) for _ in range(count)]:
-            future.result()

@@ -1,5 +1,6 @@
 """The one timer for hal, its peers and the floor."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -84,6 +85,7 @@ def _replays(trial: Trial, count: int) -> list[float]:
     for _ in range(2):
         trial.once()
     trial.before()
+    gc.collect()  # freeing an old graph or pinned buffer during a capture would spoil it
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         trial.call()

@@ -6,11 +6,14 @@ in a child process, which is replaced when a failure has broken it.
 
 import gc
 import multiprocessing
+import os
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +22,7 @@ import hal
 from hal.bench import timer
 
 T = TypeVar("T")
+COMPILERS = 14  # processes; each holds one workload's tensors on the device
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,37 @@ class Worker:
             return self._child.submit(_in_child, name, device, job, *args).result()
         except Exception as error:  # the child died, or could not clean up
             return Failure.of(error)
+
+
+def compile_in_parallel(
+    driver: hal.Driver,
+    job: Callable[..., None],
+    arguments: Sequence[tuple[Any, ...]],
+    on_done: Callable[[], object] | None = None,
+) -> None:
+    """Run jobs that only fill the compilers' caches on disk.
+
+    Their failures are dropped: the measurement that follows meets them again, and reports them.
+    """
+    queue: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+    for args in arguments:
+        queue.put(args)
+
+    def drain() -> None:
+        with closing(Worker(driver, isolated=True)) as worker:
+            while True:
+                try:
+                    args = queue.get_nowait()
+                except Empty:
+                    return
+                worker.run(job, *args)
+                if on_done:
+                    on_done()
+
+    count = min(COMPILERS, os.cpu_count() or 1)
+    with ThreadPoolExecutor(count) as pool:
+        for future in [pool.submit(drain) for _ in range(count)]:
+            future.result()
 
 
 def _attempt(driver: hal.Driver, job: Callable[..., T], *args: Any) -> T | Failure:

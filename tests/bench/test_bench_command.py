@@ -88,7 +88,8 @@ def test_hal_is_compared_with_the_fastest_peer_that_ran(tmp_path):
         "fast": Measurement(500, 1),
         "broken": Failure.of(ImportError("no such module")),
     }
-    report = Report("card", "cuda", False, "timer", Ceilings(1, 1), {}, [], {"w": Row(100, cells)})
+    report = Report("card", "cuda", False, False, "timer", Ceilings(1, 1), {}, [])
+    report.rows["w"] = Row(100, cells)
     text = StringIO()
     print_table(report, Console(file=text, width=200))
     [line] = (line for line in text.getvalue().splitlines() if line.startswith("| w "))

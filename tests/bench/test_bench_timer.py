@@ -89,4 +89,6 @@ def test_the_statistic_counts_rare_folds_but_not_a_single_stall():
 )
 def test_floors_at_an_h100s_rates(name, microseconds):
     h100 = Ceilings(flops=799e6, bytes=3.04e6)
-    assert h100.floor(named(name)) == pytest.approx(microseconds, abs=1)
+    assert h100.floor(named(name)) == pytest.approx(
+        microseconds, abs=0.5, rel=0.005
+    )  # rounded rates
