@@ -10,10 +10,11 @@ from .memory import as_bytes
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def assert_close(got, want, dtype, what="output"):
+def assert_close(got, want, dtype, what="output", peers=None):
     """Bound the error of each entry along the first axis, so that one bad token cannot hide.
 
-    An entry that cancels to nearly nothing is measured against the median entry instead.
+    Rounding follows the size of the terms and not of their sum, so an entry that cancels is
+    measured against the median entry of `peers`, by default those of `want`.
     """
     assert got.shape == want.shape, f"{what}: shape {tuple(got.shape)}, not {tuple(want.shape)}"
     if not want.numel():
@@ -21,7 +22,8 @@ def assert_close(got, want, dtype, what="output"):
     want = want.double().reshape(len(want), -1)
     got = got.to(want.device).double().reshape(want.shape)
     size = want.norm(dim=1)
-    error = (got - want).norm(dim=1) / size.maximum(size.median()).clamp(min=1e-30)
+    typical = (size if peers is None else peers.flatten(1).norm(dim=1)).median()
+    error = (got - want).norm(dim=1) / size.maximum(typical).clamp(min=1e-30)
     bad = (~(error <= TOLERANCE[dtype])).nonzero().flatten()
     assert not len(bad), (
         f"{what}: {len(bad)} of {len(want)} entries are off, first {bad[:6].tolist()} "

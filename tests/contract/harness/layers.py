@@ -44,7 +44,7 @@ class Layer:
         return {}
 
     def expected(self, history, parameters, new):
-        """(output, LSE or None) of the last `new` tokens, from one pass over the history."""
+        """(output, LSE or None) of at least the last `new` tokens, from one pass."""
         raise NotImplementedError
 
     def exported(self, history, parameters):
@@ -173,7 +173,7 @@ class Recurrent(Layer):
     group = "state"
 
     def expected(self, history, parameters, new):
-        return _last(self.spec.reference(**history, **parameters)[0], new), None
+        return self.spec.reference(**history, **parameters)[0], None
 
     def exported(self, history, parameters):
         return {"state": self.spec.reference(**history, **parameters)[1]}

@@ -39,7 +39,7 @@ class Work:
             if row.new:
                 what = f"{name}, row {index} of {self.batch}"
                 want, want_lse = layer.expected(self.histories[index][name], parameters, row.new)
-                assert_close(out[span], want, precision, what)
+                assert_close(out[span], want[-row.new :], precision, what, peers=want)
                 if lse is not None:
                     assert_lse_close(lse[span], want_lse, precision, f"LSE of {what}")
 
