@@ -6,7 +6,7 @@ from hal.errors import HalError, require_int
 
 MOST_LANES = 64
 MOST_DRAFTS = 63
-MOST_ROWS = 65535  # a launch grid's second axis
+MOST_ROWS = 65536
 MOST_CONTEXT = 2**30  # positions are int32, with room to round up to a tile
 
 

@@ -128,7 +128,7 @@ class Runtime:
         groups: Sequence[str] | None = None,
         check: bool = True,
     ) -> Step:
-        """Check the batch and build its metadata, once for all layers. This retires the lane's step.
+        """Check the batch and build its metadata, once for all layers. It retires the lane's step.
 
         Args:
             bucket: Fixes the step's launches and addresses, for a captured graph.

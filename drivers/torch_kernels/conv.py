@@ -3,14 +3,14 @@
 Each row's history and new tokens are laid end to end, and the taps slide over the whole line.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import Cache, ConvCall, Kernel, Rows, spans, starts, to_device
+from hal.plugins import Array, Cache, ConvCall, Kernel, Rows, spans, starts, to_device
 
 
 class Plan(NamedTuple):
@@ -33,7 +33,7 @@ class TorchConv(Kernel[hal.CausalConv]):
         row, cell = np.arange(len(rows.new)), np.arange(cells)
         first = len(row) * cells + starts(rows.new) - rows.past
 
-        def index(row: np.ndarray, position: np.ndarray) -> np.ndarray:
+        def index(row: Array, position: Array) -> Any:
             cached = position < rows.past[row]
             return np.where(cached, row * cells + position % cells, first[row] + position)
 

@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
         """The state [rows, G, h, V, K] after these tokens."""
         since = self.decay.flip(-1).cumsum(-1).flip(-1)
         weights = self.step * pad(since[..., 1:], (0, 1)).exp()
-        added = (self.v * weights[..., None]).mT.flatten(2, 3) @ self.k[:, :, 0]
+        added: Tensor = (self.v * weights[..., None]).mT.flatten(2, 3) @ self.k[:, :, 0]
         return added.unflatten(2, state.shape[2:4]).addcmul_(state, since[..., :1, None].exp())
 
     def outputs(self, state: Tensor, q: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ class Inputs(NamedTuple):
         # Summed per pair, not as a difference of running sums, which would lose small decays.
         between = self.decay[..., None].expand(*self.decay.shape, n).tril(-1).cumsum(-2)
         mixed = ((q @ self.k.mT) * between.exp() * self.step[..., None, :]).tril()
-        carried = (state.flatten(2, 3) @ q[:, :, 0].mT).unflatten(2, state.shape[2:4]).mT
+        carried: Tensor = (state.flatten(2, 3) @ q[:, :, 0].mT).unflatten(2, state.shape[2:4]).mT
         return mixed @ self.v + carried * self.decay.cumsum(-1).exp()[..., None]
 
 
@@ -82,8 +82,9 @@ class TorchScan(Kernel[ScanSpec]):
         )
         slots, keep = rows.slots[which], past + new - drafts
         chunks = []
-        for first in range(0, new[0], CHUNK):
-            some, index = new > first, np.arange(first, min(first + CHUNK, new[0]))
+        longest = int(new[0])
+        for first in range(0, longest, CHUNK):
+            some, index = new > first, np.arange(first, min(first + CHUNK, longest))
             real = index < new[some, None]
             tokens = start[some, None] + np.minimum(index, new[some, None] - 1)
             arrays = tokens, past[some, None] + index, real, np.flatnonzero(real)
@@ -149,7 +150,7 @@ class TorchScan(Kernel[ScanSpec]):
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[rows, n, heads or groups, ...] as [rows, G, h or 1, n, ...]"""
-        return x.float().transpose(1, 2).unflatten(1, (self.spec.scan.groups, -1))
+        return torch.unflatten(x.float().transpose(1, 2), 1, (self.spec.scan.groups, -1))
 
     def _inputs(self, call: ScanCall, tokens: Tensor) -> Inputs:
         parts = call.k[tokens], call.v[tokens], *self._gates(call, tokens)

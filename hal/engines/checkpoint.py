@@ -134,6 +134,6 @@ def _import_transformers() -> Any:
     except ImportError as error:
         raise HalError(
             f"generating needs transformers ({error}); "
-            "install it with: pip install 'inference-hal[transformers]'"
+            "install it with: pip install 'transformers>=5.17'"
         ) from error
     return transformers

@@ -102,8 +102,8 @@ class Planner:
             schedules[None] = scheduler.ragged(keys)
         step = Dispatcher(self._context, lane, live, int(keys.sum()), batch._cut, bucket, after)
         for service in self._services:
-            if (group := service.group) in schedules:
-                step.prepare(service, schedules[group], slots.get(group) if group else None)
+            if (own := service.group) in schedules:
+                step.prepare(service, schedules[own], slots.get(own) if own else None)
         lane.upload()
         return step
 

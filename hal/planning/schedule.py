@@ -57,7 +57,8 @@ class Scheduler:
         live, lane = self._live, self._lane
         base = pages.base + lane.add_pages(pages.flat)
         launches: Launches = []
-        for role, chosen in (("long", self._long), ("short", ~self._long)):
+        kinds: dict[Role, Array] = {"long": self._long, "short": ~self._long}
+        for role, chosen in kinds.items():
             columns = live.start[chosen], live.new[chosen], live.past[chosen]
             launches += self._launch(role, *columns, keys=base[chosen])
         size = self._bucket.tokens if self._bucket else live.tokens

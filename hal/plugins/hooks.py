@@ -1,7 +1,7 @@
 """The two hooks of a plugin: a module named by an entry point in the group `hal`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -23,6 +23,6 @@ def hal_drivers() -> Sequence[type["Driver"]]:
 
 
 @hookspec
-def hal_kernels(driver: "Driver") -> Sequence[type["Kernel"]]:
+def hal_kernels(driver: "Driver") -> Sequence[type["Kernel[Any]"]]:
     """More kernels for a driver that is opening. They are tried before its own."""
     return ()

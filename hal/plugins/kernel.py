@@ -72,7 +72,7 @@ class Kernel(ABC, Generic[S]):
         self.spec = setup.spec
         self.device = setup.driver.device
 
-    def bind(self, caches: Sequence[Cache]) -> None:  # noqa: B027
+    def bind(self, caches: Sequence[Cache]) -> None:
         """Compile for the caches of all its layers. It may be called again, with others."""
 
     def plan(self, rows: Rows) -> Any:

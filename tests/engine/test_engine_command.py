@@ -197,4 +197,4 @@ def test_without_transformers_the_extra_is_named(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     result = generate(llama, "--prompt", "a")
     assert result.exit_code == 1
-    assert "inference-hal[transformers]" in result.stderr
+    assert "pip install 'transformers" in result.stderr
