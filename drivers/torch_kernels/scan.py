@@ -4,6 +4,7 @@ Every step folds all that cannot be withdrawn, so the ring only ever gains draft
 decision from the device, and a gathered state is a copy anyway.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,9 @@ class Inputs(NamedTuple):
         since = self.decay.flip(-1).cumsum(-1).flip(-1)
         weights = self.step * pad(since[..., 1:], (0, 1)).exp()
         added: Tensor = (self.v * weights[..., None]).mT.flatten(2, 3) @ self.k[:, :, 0]
-        return added.unflatten(2, state.shape[2:4]).addcmul_(state, since[..., :1, None].exp())
+        return torch.unflatten(added, 2, state.shape[2:4]).addcmul_(
+            state, since[..., :1, None].exp()
+        )
 
     def outputs(self, state: Tensor, q: Tensor) -> Tensor:
         """y [rows, G, h, n, V] for the queries q [rows, G, 1, n, K]."""
@@ -73,7 +76,7 @@ class TorchScan(Kernel[ScanSpec]):
 
     def plan(self, rows: Rows) -> list[Group]:
         order = np.argsort(-rows.new, kind="stable")
-        size = max(1, GROUP_BYTES // (4 * np.prod(self.setup.parts["state"].shape)))
+        size = max(1, GROUP_BYTES // (4 * math.prod(self.setup.parts["state"].shape)))
         return [self._group(rows, order[at : at + size]) for at in range(0, len(order), size)]
 
     def _group(self, rows: Rows, which: Array) -> Group:

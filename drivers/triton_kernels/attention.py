@@ -108,7 +108,7 @@ class _Softmax(TritonKernel[S]):
         self._sizes, self._busy = sizes, SPLIT_WAVES * self.machine.processors
         cells = self._busy * sizes.pairs if sizes.short else 0
         self._scratch = Scratch(
-            out=((cells, sizes.value.block), torch.float32), lse=((cells,), torch.float32)
+            out=((cells, sizes.values.block), torch.float32), lse=((cells,), torch.float32)
         )
         self.workspace = self._scratch.bytes
 
@@ -118,7 +118,7 @@ class _Softmax(TritonKernel[S]):
     def _compile(self, **types: Signature) -> None:
         floats, sizes = pointer(torch.float32), self._sizes
         types |= {
-            "out": self._flat(sizes.value.count),
+            "out": self._flat(sizes.values.count),
             "lse": (pointer(torch.float32, 4), INT),
             "sinks": floats_type(1),
             "k_scale": SCALE,

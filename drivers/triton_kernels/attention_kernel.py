@@ -43,7 +43,7 @@ class Constants:
     group: int  # query heads to a key head
     main: Columns
     tail: Columns
-    value: Columns
+    values: Columns
     latent: bool  # the values are the keys' main part, and the tail is not quantised
     page_size: int  # 0 for ragged keys
     causal: bool
@@ -82,11 +82,13 @@ def _store(
     out: Args, lse: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, result: tl.tensor,
     log_total: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    column = tl.arange(0, S.value.block)[None, :]
+    column = tl.arange(0, S.values.block)[None, :]
     target = out[0] + (token * out[1] + head * out[2])[:, None] + column
-    mask = live[:, None] & (column < S.value.count)
+    mask = live[:, None] & (column < S.values.count)
     tl.store(target, narrow(result, out[0].dtype.element_ty), mask)
-    tl.store(lse[0] + token * (S.kv_heads * S.group) + head, log_total * LN2, when(lse[1] != 0, live))
+    tl.store(
+        lse[0] + token * (S.kv_heads * S.group) + head, log_total * LN2, when(lse[1] != 0, live)
+    )
 
 
 @triton.jit
@@ -135,7 +137,7 @@ def attend(
         total = tl.where(top == float("-inf"), 0.0, 1.0)
     if S.quantised:
         key_scale = load_scale(k_scale)
-    result = tl.zeros([S.pairs, S.value.block], tl.float32)
+    result = tl.zeros([S.pairs, S.values.block], tl.float32)
 
     for begin in steps(low, high, S.keys):
         at = begin + tl.arange(0, S.keys)
@@ -172,7 +174,7 @@ def attend(
         if S.latent:
             value = key
         else:
-            value = _load(_key_base(v, page, offset, kv_head, S), held, dtype, S.value)
+            value = _load(_key_base(v, page, offset, kv_head, S), held, dtype, S.values)
         result = dot(narrow(weight, dtype), value, result * shrink[:, None], "ieee")
 
     total = tl.where(total == 0, 1.0, total)  # no keys: the output is 0, and `top` is -inf
@@ -181,8 +183,8 @@ def attend(
         result *= load_scale(v_scale)
     if S.short and splits > 1:
         cell = tl.program_id(0) * S.pairs + tl.arange(0, S.pairs)
-        column = tl.arange(0, S.value.block)[None, :]
-        tl.store(partial[0] + cell[:, None] * S.value.block + column, result, live[:, None])
+        column = tl.arange(0, S.values.block)[None, :]
+        tl.store(partial[0] + cell[:, None] * S.values.block + column, result, live[:, None])
         tl.store(partial[1] + cell, top + tl.log2(total), live)
     else:
         _store(out, lse, token, head, live, result, top + tl.log2(total), S)
@@ -209,14 +211,16 @@ def combine(
     if pair // S.group >= tl.load(entry + NEW):
         return
     top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
-    result = tl.zeros([1, S.value.block], tl.float32)
+    result = tl.zeros([1, S.values.block], tl.float32)
     for low in steps(0, splits, 16):
         split = low + tl.arange(0, 16)
         owner = ((row * splits + split) * row_tiles + pair // S.pairs) * S.kv_heads + kv_head
         cell = owner * S.pairs + pair % S.pairs
         own = tl.load(partial[1] + cell, split < splits, float("-inf"))
-        column = tl.arange(0, S.value.block)[None, :]
-        x = tl.load(partial[0] + cell[:, None] * S.value.block + column, (split < splits)[:, None], 0.0)
+        column = tl.arange(0, S.values.block)[None, :]
+        x = tl.load(
+            partial[0] + cell[:, None] * S.values.block + column, (split < splits)[:, None], 0.0
+        )
         new_top = tl.maximum(top, tl.max(own, 0))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
         weight, shrink = tl.exp2(own - shift), tl.exp2(top - shift)

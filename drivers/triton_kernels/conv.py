@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -33,7 +34,18 @@ from .language import (
     steps,
     when,
 )
-from .program import ROWS, Program, TritonKernel, cdiv, floats_type, padded, view, view_type
+from .program import (
+    ROWS,
+    Program,
+    Signature,
+    TritonKernel,
+    cdiv,
+    floats_type,
+    padded,
+    pointer,
+    view,
+    view_type,
+)
 
 WIDEST = 9  # each tap holds a tile of weights and one of inputs in registers
 
@@ -48,8 +60,7 @@ class Constants:
     blocks: int  # of channels
     block: int
     runs: int
-    run: int  # tokens, in prefill; at least width - 1
-    unroll: int  # tokens that are loaded before any is used
+    run: int  # tokens that are loaded before any is used; in prefill, all, and at least width - 1
     warps: int
     stages: int = 1
 
@@ -65,60 +76,92 @@ def _input(
     return tl.load(base + channel, mask & (past + index >= 0), 0.0)
 
 
+@inline
+def _tap(
+    weight: Args, bias: Args, channel: tl.tensor, tap: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """A column of the weight in float32. The bias comes after the last."""
+    at, exists = channel.to(tl.int64), channel < S.channels
+    if tap < S.width:
+        found = load_floats(weight, at * weight[2] + weight[3].to(tl.int64) * tap, exists)
+    else:
+        found = load_floats(bias, at * bias[2], exists)
+    return found
+
+
+@triton.jit
+def tabulate(weight: Args, bias: Args, table: tl.tensor, S: tl.constexpr) -> None:
+    """Prefill has thousands of programs, and each then reads its taps as whole vectors."""
+    channel = tl.program_id(0) * S.block + tl.arange(0, S.block)
+    for tap in tl.static_range(S.width + 1):
+        tl.store(table + tap * S.blocks * S.block + channel, _tap(weight, bias, channel, tap, S))
+
+
+@inline
+def _emit(window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
+    y = taps[S.width]
+    for tap in tl.static_range(S.width):
+        y += window[tap].to(tl.float32) * taps[tap]
+    if S.activation:
+        y = silu(y)
+    tl.store(target, narrow(y, target.dtype.element_ty), mask)
+
+
 @triton.jit
 def conv(
-    x: Args, out: Args, weight: Args, bias: Args, state: Args, rows: Args, S: tl.constexpr
-) -> None:
+    x: Args, out: Args, weight: Args, bias: Args, table: tl.tensor, state: Args, rows: Args,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
     work, run = tl.program_id(0) // S.blocks, tl.arange(0, S.runs)[:, None]
     if S.short:
         entry = entry_of(rows, tl.minimum(work * S.runs + run, rows[2] - 1))
         new = tl.where(work * S.runs + run < rows[2], tl.load(entry + NEW), 0)
-        first, count, saves = run * 0, new, new > 0
+        tile, first, saves = 0, run * 0, new > 0
     else:
         entry, tile = find_row(rows, work, 1, S.runs * S.run)
-        new = tl.load(entry + NEW)
-        first = (tile * S.runs + run) * S.run
-        count, saves = tl.minimum(new - first, S.run), when(tl.load(entry + SLOT) >= 0, first == 0)
+        new, first = tl.load(entry + NEW), (tile * S.runs + run) * S.run
+        saves = when(tl.load(entry + SLOT) >= 0, first == 0)
     start, past = tl.load(entry + START).to(tl.int64), tl.load(entry + PAST)
     slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
     channel = tl.program_id(0) % S.blocks * S.block + tl.arange(0, S.block)[None, :]
-    exists = channel < S.channels
+    exists, count = channel < S.channels, new - first
     inputs, ring = x[0] + start * x[1], state[0] + source * state[1]
+    reads = inputs + first.to(tl.int64) * x[1] + channel
+    writes = out[0] + (start + first) * out[1] + channel
 
-    taps, history = (), ()
-    for tap in tl.static_range(S.width - 1):
-        index = first + (tap + 1 - S.width)
-        loaded = _input(inputs, x[1], ring, state[2], index, past, channel, exists & (count > 0), S)
-        history += (loaded.to(tl.float32),)
-    for tap in tl.static_range(S.width):
-        taps += (load_floats(weight, channel.to(tl.int64) * weight[2] + tap * weight[3], exists),)
-    offset = load_floats(bias, channel.to(tl.int64) * bias[2], exists)
+    line: Args = ()
+    taps: Args = ()
+    for i in tl.static_range(1 - S.width, 0):
+        line += (
+            _input(inputs, x[1], ring, state[2], first + i, past, channel, exists & (count > 0), S),
+        )
+    for i in tl.static_range(S.run):
+        line += (tl.load(reads + x[1].to(tl.int64) * i, exists & (count > i), 0.0),)
+    for tap in tl.static_range(S.width + 1):
+        if S.short:
+            taps += (_tap(weight, bias, channel, tap, S),)
+        else:
+            taps += (tl.load(table + tap * S.blocks * S.block + channel),)
+    for i in tl.static_range(S.run):
+        _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), S)
+        line = line[1:]
+    if S.short:
+        for j in steps(S.run, tl.max(count)):
+            window = line
+            window += (tl.load(reads + x[1].to(tl.int64) * j, exists & (count > j), 0.0),)
+            _emit(window, taps, writes + out[1].to(tl.int64) * j, exists & (count > j), S)
+            line = window[1:]
 
-    for low in steps(0, tl.max(count), S.unroll):
-        ahead = ()
-        for i in tl.static_range(S.unroll):
-            at = inputs + (first + low + i).to(tl.int64) * x[1] + channel
-            ahead += (tl.load(at, exists & (low + i < count), 0.0),)
-        for i in tl.static_range(S.unroll):
-            window = history + (ahead[i].to(tl.float32),)  # noqa: RUF005
-            y = offset + window[0] * taps[0]
-            for tap in tl.static_range(1, S.width):
-                y += window[tap] * taps[tap]
-            if S.activation:
-                y = silu(y)
-            at = out[0] + (start + first + low + i) * out[1] + channel
-            tl.store(at, narrow(y, out[0].dtype.element_ty), exists & (low + i < count))
-            history = window[1:]
-
-    # A fork copies every cell; a row in its own slot writes only its new tokens.
-    saved = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)
-    tl.debug_barrier()
-    for age in steps(0, tl.max(saved)):
-        last = first * 0 + new - 1 - age
-        mask = exists & (age < saved) & (past + last >= 0)
-        kept = _input(inputs, x[1], ring, state[2], last, past, channel, mask, S)
-        cell = (tl.maximum(past + last, 0) % S.cells).to(tl.int64)
-        tl.store(state[0] + slot * state[1] + cell * state[2] + channel, kept, mask)
+    if tile == 0:
+        # A fork copies every cell; a row in its own slot writes only its new tokens.
+        saved = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)
+        tl.debug_barrier()
+        for age in steps(0, tl.max(saved)):
+            last = first * 0 + new - 1 - age
+            mask = exists & (age < saved) & (past + last >= 0)
+            kept = _input(inputs, x[1], ring, state[2], last, past, channel, mask, S)
+            cell = (tl.maximum(past + last, 0) % S.cells).to(tl.int64)
+            tl.store(state[0] + slot * state[1] + cell * state[2] + channel, kept, mask)
 
 
 class TritonConv(TritonKernel[hal.CausalConv]):
@@ -132,25 +175,32 @@ class TritonConv(TritonKernel[hal.CausalConv]):
             return f"the width is {setup.spec.width}, and it takes at most {WIDEST}"
         return None
 
-    def bind(self, caches: Sequence[Cache]) -> None:
-        spec, dtype, short = self.spec, self.setup.dtype, self.setup.role == "short"
-        found = tiles.conv(self.machine, short)
+    def __init__(self, setup: Setup[hal.CausalConv]) -> None:
+        super().__init__(setup)
+        spec, short = self.spec, setup.role == "short"
+        found = tiles.conv(short)
         found = found._replace(block=min(found.block, padded(spec.channels)))
-        self._sizes = Constants(
-            *(spec.channels, spec.width, self.setup.parts["state"].shape[0]),
+        self._sizes = sizes = Constants(
+            *(spec.channels, spec.width, setup.parts["state"].shape[0]),
             *(spec.activation is not None, short, cdiv(spec.channels, found.block)),
             **found._asdict(),
         )
-        flat = view_type(dtype, spec.channels, 1)
-        self._conv = Program(
-            *(self.device, conv, self._sizes),
-            x=flat,
-            out=flat,
-            weight=floats_type(2),
-            bias=floats_type(1),
-            state=view_type(dtype, spec.channels, 2, (cache["state"] for cache in caches)),
-            rows=ROWS,
-        )
+        self.workspace = 0 if short else 4 * (spec.width + 1) * sizes.blocks * sizes.block
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        dtype, channels = self.setup.dtype, self.spec.channels
+        types: dict[str, Signature] = {
+            "x": view_type(dtype, channels, 1),
+            "out": view_type(dtype, channels, 1),
+            "weight": floats_type(2),
+            "bias": floats_type(1),
+            "table": pointer(torch.float32),
+            "state": view_type(dtype, channels, 2, (cache["state"] for cache in caches)),
+            "rows": ROWS,
+        }
+        self._conv = Program(self.device, conv, self._sizes, **types)
+        if not self._sizes.short:
+            self._tabulate = Program(self.device, tabulate, self._sizes, **types)
 
     def plan(self, rows: Rows) -> tuple[int, Any]:
         sizes = self._sizes
@@ -159,6 +209,10 @@ class TritonConv(TritonKernel[hal.CausalConv]):
         return (rows.tokens // (sizes.runs * sizes.run) + rows.count) * sizes.blocks, rows.table
 
     def run(self, plan: Any, call: ConvCall, cache: Cache, workspace: Tensor) -> None:
-        programs, table = plan
-        parameters = self.floats(call.weight), self.floats(call.bias)
-        self._conv(programs, view(call.x), view(call.out), *parameters, view(cache["state"]), table)
+        programs, rows = plan
+        weight, bias, table = self.floats(call.weight), self.floats(call.bias), self.nothing
+        if not self._sizes.short:
+            table = workspace.view(torch.float32)
+            self._tabulate(self._sizes.blocks, weight, bias, table)
+        x, out, state = view(call.x), view(call.out), view(cache["state"])
+        self._conv(programs, x, out, weight, bias, table, state, rows)

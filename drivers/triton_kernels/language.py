@@ -35,14 +35,20 @@ def inline(function: Callable[..., Any]) -> Any:
 
 
 @inline
+def rounded(x: tl.tensor, dropped: tl.constexpr) -> tl.tensor:
+    """The nearest float32 whose last `dropped` bits are 0; of two, the even one."""
+    bits = x.to(tl.int32, bitcast=True)
+    bits = (bits + ((1 << dropped) // 2 - 1) + ((bits >> dropped) & 1)) & -(1 << dropped)
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+
+
+@inline
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`x.to(dtype)`. The interpreter truncates to bfloat16, so round first."""
     if INTERPRETED and x.dtype != dtype:
         x = x.to(tl.float32)
         if dtype == tl.bfloat16:
-            bits = x.to(tl.int32, bitcast=True)
-            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-            x = tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+            x = rounded(x, 16)
     return x.to(dtype)
 
 
@@ -63,7 +69,14 @@ def when(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @inline
 def silu(x: tl.tensor) -> tl.tensor:
-    return tl.fdiv(x, 1 + tl.exp2(x * -LOG2E))
+    if INTERPRETED:
+        y = x / (1 + tl.exp2(x * -LOG2E))
+    else:  # the portable form spends half its instructions on subnormal numbers
+        y = x * tl.inline_asm_elementwise(
+            "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+            "=f,f", [x * -LOG2E], tl.float32, is_pure=True, pack=1,
+        )  # fmt: skip
+    return y
 
 
 @inline

@@ -1,7 +1,7 @@
 """What tile choices need to know of a device."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,6 @@ EMULATED = Machine(90, 8, 227 * 1024)
 def machine_of(device: torch.device) -> Machine:
     if device.type == "cpu":
         return EMULATED
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     capability = found.major * 10 + found.minor
     return Machine(capability, found.multi_processor_count, found.shared_memory_per_block_optin)

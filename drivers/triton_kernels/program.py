@@ -7,6 +7,7 @@ launches cheaper.
 
 import math
 from collections.abc import Iterable
+from contextvars import copy_context
 from dataclasses import is_dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -92,11 +93,20 @@ class Program:
             self._kernel = _load(device, kernel, signature, constants)
 
     def __call__(self, programs: int, *args: Any) -> None:
-        if INTERPRETED or torch.cuda.current_device() == self._device.index:
+        if INTERPRETED:
             self._kernel[programs, 1, 1](*args, self._constants)
-        else:
+        elif torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):
-                self._kernel[programs, 1, 1](*args, self._constants)
+                self(programs, *args)
+        elif self._kernel.metadata.global_scratch_size:
+            copy_context().run(self._launch_with_scratch, programs, args)
+        else:
+            self._kernel[programs, 1, 1](*args, self._constants)
+
+    def _launch_with_scratch(self, programs: int, args: tuple[Any, ...]) -> None:
+        """Descriptors are built in memory from Triton's allocator, set for this launch only."""
+        triton.set_allocator(lambda n, *_: torch.empty(n, dtype=torch.int8, device=self._device))
+        self._kernel[programs, 1, 1](*args, self._constants)
 
 
 def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
@@ -115,8 +125,7 @@ def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], const
     compiled = triton.compile(
         ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
         target=GPUTarget("cuda", machine.capability, 32),
-        options={"num_warps": constants.warps, "num_stages": constants.stages}
-        | ({"maxnreg": constants.registers} if getattr(constants, "registers", 0) else {}),
+        options={"num_warps": constants.warps, "num_stages": constants.stages},
     )
     if compiled.metadata.shared > machine.shared:
         raise hal.HalError(
@@ -129,7 +138,9 @@ def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], const
 def _folded(constants: Any) -> Any:
     """With each field a `tl.constexpr`, which is how the compiler must meet it."""
     own = vars(constants).items()
-    return replace(constants, **{n: tl.constexpr(_folded(x) if is_dataclass(x) else x) for n, x in own})
+    return replace(
+        constants, **{n: tl.constexpr(_folded(x) if is_dataclass(x) else x) for n, x in own}
+    )
 
 
 @cache

@@ -29,11 +29,12 @@ from .language import (
     load_floats,
     narrow,
     silu,
+    steps,
 )
 from .program import Program
-from .scan import (
+from .scan import TritonScan, variant_of
+from .scan_language import (
     Shape,
-    TritonScan,
     fold,
     in_base2,
     load_position,
@@ -51,8 +52,8 @@ from .scan import (
 class Constants(Shape):
     short: int  # the most new tokens of any step
     single: bool  # every row has one new token, so sums beat the matrix unit
+    block: int  # values that a program takes at a time
     warps: int
-    registers: int
     stages: int = 1
 
 
@@ -69,9 +70,11 @@ def scan_decode(
     start = tl.load(entry + START).to(tl.int64)
     if new == 0:
         return
-    key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
+    block: tl.constexpr = min(S.block, S.value_block)
+    key, value = tl.arange(0, S.key_block), first + tl.arange(0, block)
     position = load_position(parts, source, head, first, past, S)
-    state = load_state(parts[0], source, head, value, past, S)
+    if block == S.value_block:  # start the one large load before all the small ones
+        state = load_state(parts[0], source, head, value, past, S)
 
     end, group = past + new, head // S.group
     at = end - S.ring + tl.arange(0, S.ring)
@@ -84,10 +87,13 @@ def scan_decode(
     decay = tl.where(fresh, step * rate_of(A, head, new > 0, S), 0.0)
     if not S.bare:
         old_keys, old_values, old_decays, old_steps = ring_cells(parts, source, head, at, S)
-        keys_at, values_at = tl.where(fresh, keys_at, old_keys), tl.where(fresh, values_at, old_values)
-        decay += tl.load(old_decays, live & ~fresh, 0.0)
-        step += tl.load(old_steps, live & ~fresh, 0.0)
-    keys, values = load_rows(keys_at, live, key, S.keys), load_rows(values_at, live, value, S.values)
+        keys_at = tl.where(fresh, keys_at, old_keys)
+        values_at = tl.where(fresh, values_at, old_values)
+        decay += tl.where(live, tl.load(old_decays, ~fresh, 0.0), 0.0)
+        step += tl.where(live, tl.load(old_steps, ~fresh, 0.0), 0.0)
+    keys = load_rows(keys_at, live, key, S.keys)
+    if block == S.value_block:
+        values = load_rows(values_at, live, value, S.values)
 
     skip = load_floats(D, head * D[2], new > 0)
     since = tl.cumsum(in_base2(decay), 0)
@@ -95,48 +101,54 @@ def scan_decode(
         query = tl.load(q[0] + start * q[1] + group * q[2] + key, key < S.keys, 0.0).to(tl.float32)
         total = tl.sum(in_base2(decay), 0)
         mix = tl.sum(keys.to(tl.float32) * query[None, :], 1) * step * tl.exp2(total - since)
-        y = tl.sum(values.to(tl.float32) * (mix + tl.where(fresh, skip, 0.0))[:, None], 0)
-        y += tl.sum(state * query[None, :], 1) * tl.exp2(total)
-        token_at, column, written = start, value, value < S.values
-    else:  # y is [values, window]
+        mix += tl.where(fresh, skip, 0.0)
+    else:
         queries = tl.trans(load_rows(q[0] + token * q[1] + group * q[2], fresh, key, S.keys))
-        y = product(state, queries, tl.zeros([S.value_block, S.ring], tl.float32), S)
         mix = dot(keys, queries, tl.zeros([S.ring, S.ring], tl.float32), "ieee")
         mix *= step[:, None] * tl.exp2(tl.where(at[:, None] <= at, since - since[:, None], 0.0))
         mix = tl.where(at[:, None] <= at, mix, 0.0)
-        y = product(tl.trans(values), mix, y * tl.exp2(since)[None, :], S)
-        if S.selective:
-            y += skip * tl.trans(values).to(tl.float32)
-        token_at, column = token[None, :], value[:, None]
-        written = fresh[None, :] & (column < S.values)
-    y *= S.scale
-    if S.gated:
-        y *= silu(tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0).to(tl.float32))
-    target = out[0] + token_at * out[1] + head * out[2] + column
-    tl.store(target, narrow(y, out[0].dtype.element_ty), written)
 
     keep, forks = end - drafts, (past == 0) | (slot != source)
     folds = forks | (end - position + S.short > S.ring) | S.bare
     if not S.bare:
         held = tl.where(forks, live, fresh) & (at >= tl.where(folds, keep, 0))
         new_keys, new_values, new_decays, new_steps = ring_cells(parts, slot, head, at, S)
-        tl.store(new_values[:, None] + value, values, held[:, None] & (value < S.values))
         if first == 0:
             tl.store(new_decays, decay, held)
             tl.store(new_steps, step, held)
             if head % S.group == 0:
                 tl.store(new_keys[:, None] + key, keys, held[:, None] & (key < S.keys))
-    if folds:  # loading again, from the L2 cache, keeps the common path's registers few
-        kept = live & (at < keep)
-        folded = fold(
-            load_state(parts[0], source, head, value, past, S),
-            load_rows(keys_at, kept, key, S.keys),
-            load_rows(values_at, kept, value, S.values),
-            tl.where(kept, in_base2(decay), 0.0),
-            tl.where(kept, step, 0.0),
-            S,
-        )
-        store_checkpoint(parts, slot, head, first, folded, keep, S)
+    kept = live & (at < keep)
+    decay, step = tl.where(kept, in_base2(decay), 0.0), tl.where(kept, step, 0.0)
+
+    for low in steps(0, S.value_block, block):
+        some = value + low
+        if block < S.value_block:
+            state = load_state(parts[0], source, head, some, past, S)
+            values = load_rows(values_at, live, some, S.values)
+        if S.single:
+            y = tl.sum(values.to(tl.float32) * mix[:, None], 0)
+            y += tl.sum(state * query[None, :], 1) * tl.exp2(total)
+            token_at, column, written = start, some, some < S.values
+        else:  # y is [values, window]
+            y = product(state, queries, tl.zeros([block, S.ring], tl.float32), S)
+            y = product(tl.trans(values), mix, y * tl.exp2(since)[None, :], S)
+            if S.selective:
+                y += skip * tl.trans(values).to(tl.float32)
+            token_at, column = token[None, :], some[:, None]
+            written = fresh[None, :] & (column < S.values)
+        y *= S.scale
+        if S.gated:
+            gate = tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0)
+            y *= silu(gate.to(tl.float32))
+        target = out[0] + token_at * out[1] + head * out[2] + column
+        tl.store(target, narrow(y, out[0].dtype.element_ty), written)
+        if not S.bare:
+            tl.store(new_values[:, None] + some, values, held[:, None] & (some < S.values))
+        if folds:
+            kept_keys = load_rows(keys_at, kept, key, S.keys)
+            folded = fold(state, kept_keys, tl.where(kept[:, None], values, 0.0), decay, step, S)
+            store_checkpoint(parts, slot, head, first + low, folded, keep, S)
 
 
 class TritonScanDecode(TritonScan):
@@ -147,14 +159,12 @@ class TritonScanDecode(TritonScan):
         short, types = self.setup.limits.short, self.types(caches)
         self._programs, self._per_row = {}, {}
         for single in {True, short == 1}:
-            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, single)
+            found = tiles.scan_decode(self.spec.scan, self.setup.dtype, single)
             sizes = self.constants(Constants, short=short, single=single, **found._asdict())
             self._per_row[single] = sizes.heads * sizes.slices
-            for bare, gated in self.variants(caches):
-                variant = replace(sizes, bare=bare, gated=gated)
-                self._programs[single, bare, gated] = Program(
-                    self.device, scan_decode, variant, **types
-                )
+            for variant in self.variants(caches):
+                own = replace(sizes, **variant._asdict())
+                self._programs[single, variant] = Program(self.device, scan_decode, own, **types)
 
     def plan(self, rows: Rows) -> tuple[bool, int, Any]:
         single = rows.max_new == 1
@@ -162,8 +172,6 @@ class TritonScanDecode(TritonScan):
 
     def run(self, plan: Any, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         single, programs, table = plan
-        self._programs[single, "position" not in cache, call.z is not None](
-            *(programs, *self.activations(call), self.floats(call.dt, 2)),
-            *map(self.floats, (call.dt_bias, call.A, call.D)),
-            *(self.parts(cache), table),
-        )
+        numbers = self.floats(call.dt, 2), *map(self.floats, (call.dt_bias, call.A, call.D))
+        program = self._programs[single, variant_of(cache, call.z is not None)]
+        program(programs, *self.activations(call), *numbers, self.parts(cache), table)

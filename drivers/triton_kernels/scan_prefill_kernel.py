@@ -6,8 +6,9 @@ With a_i the decay summed from the chunk's start through token i, and b_j = a_j 
     y_i = 2^a_i·S·q_i + Σ_{j ≤ i} 2^(a_i - b_j)·(q_i·k_j)·v_j
     S  ← 2^a_last·S + Σ_j 2^(a_last - b_j)·v_j⊗k_j
 
-`prepare` works out a and b beforehand where steps vary. Where few programs would leave the chip
-idle, rows are cut into segments, and `summarise` finds what each adds to the state.
+Outputs are computed as [values, tokens], so the state is a left operand and never leaves the
+registers. `prepare` works out a and b beforehand where steps vary. Where few programs would leave
+the chip idle, rows are cut into segments, and `summarise` finds what each adds to the state.
 """
 
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ from .language import (
     silu,
     steps,
 )
-from .scan import (
+from .scan_language import (
     Shape,
     fold,
     in_base2,
@@ -54,11 +55,7 @@ class Constants(Shape):
     chunk: int
     warps: int
     stages: int
-    registers: int
-    shared: bool  # `prepare` works out q·k once for a group's heads
-    flip: bool
-    diag: bool
-    tma: bool
+    descriptors: bool  # tokens move by Hopper's copy engine
 
 
 @inline
@@ -66,12 +63,12 @@ def _tokens(
     x: Args, start: tl.tensor, head: tl.tensor, count: tl.tensor, width: tl.constexpr,
     block: tl.constexpr, S: tl.constexpr,
 ) -> Args:  # fmt: skip
+    """One head of `count` tokens, for `_load` and `_chunk`."""
     base = x[0] + start * x[1] + head * x[2]
-    if S.tma:
-        found = (tl.make_tensor_descriptor(base, [count, width], [x[1], 1], [S.chunk, block]),)
-    else:
-        found = base, x[1], count
-    return found
+    if S.descriptors:
+        shape = [tl.maximum(count, 1), width]
+        base = tl.make_tensor_descriptor(base, shape, [x[1], 1], [S.chunk, block])
+    return base, x[1], count
 
 
 @inline
@@ -92,7 +89,7 @@ def _load(
     tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    if S.tma:
+    if S.descriptors:
         x = tokens[0].load([low, first])
     else:
         at, mask = _chunk(tokens, low, first, width, block, S)
@@ -101,38 +98,23 @@ def _load(
 
 
 @triton.jit
-def prepare(
-    q: Args, k: Args, dt: Args, dt_bias: Args, A: Args, scratch: Args, rows: Args, S: tl.constexpr
-) -> None:
-    """A program owns one chunk of one group."""
-    groups: tl.constexpr = S.heads // S.group
-    chunk, group = tl.program_id(0) // groups, (tl.program_id(0) % groups).to(tl.int64)
+def prepare(dt: Args, dt_bias: Args, A: Args, scratch: Args, rows: Args, S: tl.constexpr) -> None:
+    """A program owns one chunk of 16 heads."""
+    blocks: tl.constexpr = (S.heads + 15) // 16
+    chunk = tl.program_id(0) // blocks
     entry, tile = find_row(rows, chunk, 1, S.chunk)
-    new, index = tl.load(entry + NEW), tl.arange(0, S.chunk)
+    new, index = tl.load(entry + NEW), tl.arange(0, S.chunk)[None, :]
     if tile * S.chunk >= new:
         return
     token = (tl.load(entry + START) + tile * S.chunk + index).to(tl.int64)
-    live = tile * S.chunk + index < new
-    if S.shared:
-        key = tl.arange(0, S.key_block)
-        queries = load_rows(q[0] + token * q[1] + group * q[2], live, key, S.keys)
-        keys = load_rows(k[0] + token * k[1] + group * k[2], live, key, S.keys)
-        zero = tl.zeros([S.chunk, S.chunk], tl.float32)
-        if S.flip:
-            scores = dot(keys, tl.trans(queries), zero, "ieee")
-        else:
-            scores = dot(queries, tl.trans(keys), zero, "ieee")
-        target = scratch[1] + tl.program_id(0).to(tl.int64) * (S.chunk * S.chunk)
-        tl.store(target + index[:, None] * S.chunk + index, narrow(scores, tl.bfloat16))
-    for low in steps(0, S.group, 16):
-        within = low + tl.arange(0, 16)[:, None]
-        head, exists = group * S.group + within, within < S.group
-        step = step_of(dt, dt_bias, token[None, :], head, live[None, :] & exists, S)
-        a = tl.cumsum(in_base2(tl.where(step == 0, 0.0, step * rate_of(A, head, exists, S))), 1)
-        b = tl.where(step == 0, NO_STEP, a - tl.log2(tl.where(step == 0, 1.0, step)))
-        gates = scratch[0] + (chunk.to(tl.int64) * S.heads + head) * (2 * S.chunk) + index
-        tl.store(gates, a, exists)
-        tl.store(gates + S.chunk, b, exists)
+    head = (tl.program_id(0) % blocks * 16 + tl.arange(0, 16)[:, None]).to(tl.int64)
+    exists = head < S.heads
+    step = step_of(dt, dt_bias, token, head, (tile * S.chunk + index < new) & exists, S)
+    a = tl.cumsum(in_base2(tl.where(step == 0, 0.0, step * rate_of(A, head, exists, S))), 1)
+    b = tl.where(step == 0, NO_STEP, a - tl.log2(tl.where(step == 0, 1.0, step)))
+    gates = scratch[0] + (chunk.to(tl.int64) * S.heads + head) * (2 * S.chunk) + index
+    tl.store(gates, a, exists)
+    tl.store(gates + S.chunk, b, exists)
 
 
 @inline
@@ -152,6 +134,14 @@ def _gates(
         a, last = rate * (index + 1), rate * count
         b, weight = a, tl.exp2(rate * tl.maximum(count - 1 - index, 0))
     return a, b, last, weight
+
+
+@inline
+def _advance(
+    state: tl.tensor, key: tl.tensor, value: tl.tensor, weight: tl.tensor, last: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    return product(tl.trans(value.to(tl.float32) * weight[:, None]), key, state * tl.exp2(last), S)
 
 
 @inline
@@ -190,14 +180,14 @@ def _owner(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 @inline
 def _summary(scratch: Args, program: tl.tensor, S: tl.constexpr) -> tl.tensor:
     cells = tl.arange(0, S.value_block)[:, None] * S.key_block + tl.arange(0, S.key_block)
-    return scratch[2] + program * (S.value_block * S.key_block) + cells
+    return scratch[1] + program * (S.value_block * S.key_block) + cells
 
 
 @inline
-def _first_chunk(rows: Args, entry: tl.tensor, item: tl.tensor, segment: tl.tensor, span: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """The row's first chunk, as `prepare` numbers them."""
+def _first_chunk(entry: tl.tensor, item: tl.tensor, span: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Of the row whose first segment is `item`. `find_row` numbers both, each with its own size."""
     packed = tl.load(entry + PACKED)
-    return (packed // S.chunk + item - segment - packed // span).to(tl.int64)
+    return (packed // S.chunk + item - packed // span).to(tl.int64)
 
 
 @triton.jit
@@ -216,7 +206,7 @@ def summarise(
     else:
         begin = (segment - 1) * span
         start = tl.load(entry + START).to(tl.int64) + begin
-        chunk = _first_chunk(rows, entry, item, segment, span, S) + begin // S.chunk
+        chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
         keys = _tokens(k, start, head // S.group, span, S.keys, S.key_block, S)
         values = _tokens(v, start, head, span, S.values, S.value_block, S)
         rate = in_base2(rate_of(A, head, new > 0, S))
@@ -224,11 +214,10 @@ def summarise(
         for low in steps(0, span, S.chunk):
             _, _, last, weight = _gates(scratch, chunk + low // S.chunk, head, rate, span - low, S)
             key = _load(keys, low, 0, S.keys, S.key_block, S)
-            value = tl.trans(_load(values, low, first, S.values, S.value_block, S))
-            state = product(value.to(tl.float32) * weight[None, :], key, state * tl.exp2(last), S)
-            total += last
+            value = _load(values, low, first, S.values, S.value_block, S)
+            state, total = _advance(state, key, value, weight, last, S), total + last
         tl.store(_summary(scratch, tl.program_id(0), S), state)
-        tl.store(scratch[3] + tl.program_id(0), total)
+        tl.store(scratch[2] + tl.program_id(0), total)
 
 
 @triton.jit
@@ -243,6 +232,15 @@ def scan_prefill(
     new, slot, begin = tl.load(entry + NEW), tl.load(entry + SLOT).to(tl.int64), segment * span
     if (slot < 0) | ((segment > 0) & (begin >= new)):
         return
+    start, count = tl.load(entry + START).to(tl.int64) + begin, tl.minimum(new - begin, span)
+    chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
+    queries = _tokens(q, start, head // S.group, count, S.keys, S.key_block, S)
+    keys = _tokens(k, start, head // S.group, count, S.keys, S.key_block, S)
+    values = _tokens(v, start, head, count, S.values, S.value_block, S)
+    outs = _tokens(out, start, head, count, S.values, S.value_block, S)
+    if S.gated:
+        gates = _tokens(z, start, head, count, S.values, S.value_block, S)
+    rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
     if new <= span:
         state = _initial(parts, entry, head, first, S)
     else:
@@ -250,69 +248,33 @@ def scan_prefill(
         state = tl.load(_summary(scratch, program, S))
         for _ in steps(0, segment):
             program += S.heads * S.slices
-            carried = tl.exp2(tl.load(scratch[3] + program))
+            carried = tl.exp2(tl.load(scratch[2] + program))
             state = state * carried + tl.load(_summary(scratch, program, S))
 
-    start, count = tl.load(entry + START).to(tl.int64) + begin, tl.minimum(new - begin, span)
-    chunk = _first_chunk(rows, entry, item, segment, span, S) + begin // S.chunk
-    group, index = head // S.group, tl.arange(0, S.chunk)
-    queries = _tokens(q, start, group, count, S.keys, S.key_block, S)
-    keys = _tokens(k, start, group, count, S.keys, S.key_block, S)
-    values = _tokens(v, start, head, count, S.values, S.value_block, S)
-    outs = _tokens(out, start, head, count, S.values, S.value_block, S)
-    if S.gated:
-        gates = _tokens(z, start, head, count, S.values, S.value_block, S)
-    rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
-    if not S.flip:
-        state = tl.trans(state)
-
+    index = tl.arange(0, S.chunk)
     for low in steps(0, count, S.chunk):
-        own = chunk + low // S.chunk
-        a, b, last, weight = _gates(scratch, own, head, rate, count - low, S)
-        query = _load(queries, low, 0, S.keys, S.key_block, S)
+        a, b, last, weight = _gates(scratch, chunk + low // S.chunk, head, rate, count - low, S)
+        query = tl.trans(_load(queries, low, 0, S.keys, S.key_block, S))
         key = _load(keys, low, 0, S.keys, S.key_block, S)
         value = _load(values, low, first, S.values, S.value_block, S)
-        zero = tl.zeros([S.chunk, S.chunk], tl.float32)
-        if S.shared:
-            source = scratch[1] + (own * (S.heads // S.group) + group) * (S.chunk * S.chunk)
-            mix = tl.load(source + index[:, None] * S.chunk + index).to(tl.float32)
-        elif S.flip:
-            mix = dot(key, tl.trans(query), zero, "ieee")
-        else:
-            mix = dot(query, tl.trans(key), zero, "ieee")
-        if S.flip:
-            mix *= tl.exp2(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
-        else:
-            mix *= tl.exp2(tl.where(index[:, None] >= index, a[:, None] - b, float("-inf")))
-        if S.selective and S.diag:
-            mix = tl.where(index[:, None] == index, mix + skip, mix)
-        if S.flip:
-            value = tl.trans(value)
-            y = product(state, tl.trans(query), tl.zeros([S.value_block, S.chunk], tl.float32), S)
-            y *= tl.exp2(a)[None, :]
-            if S.selective and not S.diag:
-                y += skip * value.to(tl.float32)
-            y = tl.trans(product(value, mix, y, S))
-            state = product(value.to(tl.float32) * weight[None, :], key, state * tl.exp2(last), S)
-        else:
-            y = product(query, state, tl.zeros([S.chunk, S.value_block], tl.float32), S)
-            y *= tl.exp2(a)[:, None]
-            if S.selective and not S.diag:
-                y += skip * value.to(tl.float32)
-            y = product(mix, value, y, S)
-            state = product(tl.trans(key), value.to(tl.float32) * weight[:, None], state * tl.exp2(last), S)
+        mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
+        mix *= tl.exp2(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
+        y = product(state, query, tl.zeros([S.value_block, S.chunk], tl.float32), S)
+        y *= tl.exp2(a)[None, :]
+        if S.selective:
+            y += skip * tl.trans(value.to(tl.float32))
+        y = tl.trans(product(tl.trans(value), mix, y, S))
+        state = _advance(state, key, value, weight, last, S)
         if S.scale != 1:
             y *= S.scale
         if S.gated:
             y *= silu(_load(gates, low, first, S.values, S.value_block, S).to(tl.float32))
         y = narrow(y, out[0].dtype.element_ty)
-        if S.tma:
+        if S.descriptors:
             outs[0].store([low, first], y)
         else:
             target, mask = _chunk(outs, low, first, S.values, S.value_block, S)
             tl.store(target, y, mask)
 
-    if not S.flip:
-        state = tl.trans(state)
     if begin + count == new:
         store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)

@@ -32,7 +32,9 @@ def attention(
     for entry in (table if itemsize < 4 else []) + ATTENTION_SMALL:
         found = AttentionTiles(*entry)
         found = found._replace(pairs=min(found.pairs, padded(pairs or found.pairs)))
-        held = found.pairs * (key_dim + found.keys) + found.stages * found.keys * (key_dim + value_dim)
+        held = found.pairs * (key_dim + found.keys) + found.stages * found.keys * (
+            key_dim + value_dim
+        )
         registers = found.pairs * value_dim // (32 * found.warps)
         if held * itemsize + 2048 <= machine.shared and registers <= ACCUMULATOR_REGISTERS:
             return found
@@ -42,13 +44,12 @@ def attention(
 class ConvTiles(NamedTuple):
     block: int  # channels
     runs: int
-    run: int
-    unroll: int
+    run: int  # tokens that are loaded before any is used
     warps: int
 
 
-def conv(machine: Machine, short: bool) -> ConvTiles:
-    return ConvTiles(256, 4, 1, 1, 4) if short else ConvTiles(256, 4, 32, 4, 4)
+def conv(short: bool) -> ConvTiles:
+    return ConvTiles(256, 8, 1, 4) if short else ConvTiles(1024, 1, 16, 4)
 
 
 class PrefillTiles(NamedTuple):
@@ -56,28 +57,34 @@ class PrefillTiles(NamedTuple):
     chunk: int
     warps: int
     stages: int
-    registers: int = 0  # a cap, to fit more programs on a processor
-    shared: bool = False
-    flip: bool = True
-    diag: bool = False
-    tma: bool = False
+    descriptors: bool = False
 
 
-def scan_prefill(machine: Machine, shape: ScanShape, dtype: torch.dtype) -> PrefillTiles:
+def scan_prefill(machine: Machine, shape: ScanShape, dtype: torch.dtype, few: bool) -> PrefillTiles:
+    """With `few` programs each has a processor to itself, and hides latency by deep loads alone."""
+    keys = shape.key_dim
     if dtype == torch.float32:
-        return PrefillTiles(32, 32 if shape.key_dim <= 64 else 16, 4, 1)
+        return PrefillTiles(32, 32 if keys <= 64 else 16, 4, 1)
     if dtype == torch.float16:
-        return PrefillTiles(64 if shape.key_dim <= 128 else 32, 32, 4, 2)
-    return PrefillTiles(64, 64, 4 if shape.key_dim <= 128 else 8, 2)
+        return PrefillTiles(64 if keys <= 128 else 32, 32 if keys <= 128 else 16, 4, 2)
+    if keys > 128:
+        return PrefillTiles(64, 16, 4, 3)
+    if few and machine.capability == 90 and keys % 8 == 0 and shape.value_dim % 8 == 0:
+        return PrefillTiles(64, 64, 4, 3, descriptors=True)
+    return PrefillTiles(64, 32, 4, 3)
 
 
 class DecodeTiles(NamedTuple):
     value_block: int
+    block: int  # of those values, at a time
     warps: int
-    registers: int = 0
 
 
-def scan_decode(
-    machine: Machine, shape: ScanShape, dtype: torch.dtype, single: bool
-) -> DecodeTiles:
-    return DecodeTiles(64 if shape.key_dim <= 128 and dtype != torch.float32 else 32, 4)
+def scan_decode(shape: ScanShape, dtype: torch.dtype, single: bool) -> DecodeTiles:
+    """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
+    wide = 2 if shape.key_dim > 128 else 1
+    if dtype == torch.float32:
+        return DecodeTiles(64, 16, 4 * wide)
+    if shape.key_major:
+        return DecodeTiles(32, 32, 4 * wide) if single else DecodeTiles(64, 32, 2 * wide)
+    return DecodeTiles(64, 16, (2 if single else 1) * wide)

@@ -1,0 +1,60 @@
+"""Rows long enough, on few enough heads, for a driver to cut them up or change its tiles."""
+
+import pytest
+import torch
+
+import hal
+
+from .harness import CATALOGUE, PAD, Row
+from .harness.compare import assert_same_bits
+from .harness.layers import Linear, Mamba
+
+LIMITS = hal.Limits(rows=6, tokens=2560, context=4096, drafts=3)
+NEARBY = {
+    "mamba2-128x64": Mamba(hal.Mamba2(heads=48, head_dim=128, state_size=64, groups=1), ("D",)),
+    "mamba2-80x128": Mamba(hal.Mamba2(heads=24, head_dim=80, state_size=128, groups=2), ("z",)),
+    "mamba2-64x256": Mamba(hal.Mamba2(heads=32, head_dim=64, state_size=256, groups=8), ("D",)),
+    "linear-96x96": Linear(hal.LinearAttention(heads=8, key_dim=96, value_dim=96)),
+}
+
+
+def serve(rig):
+    long, short, saved = rig.sequence(5), rig.sequence(9), rig.sequence()
+    rig.run(Row(long, 3, drafts=2))  # leaves tokens in the ring
+    rig.run(Row(short, 7), PAD, Row(long.withdraw(1), 715, 2, {700: saved}), Row(rig.sequence(), 1))
+    rig.run(Row(long.withdraw(1), 2), Row(rig.fork(saved), 1))
+    rig.run(Row(short, 1), Row(long, 1))
+
+
+@pytest.mark.every_dtype
+@pytest.mark.parametrize("name", ["mamba2", "linear-odd"])
+def test_a_long_row_among_short_ones(open_rig, name):
+    serve(open_rig(layers={name: CATALOGUE[name]}, limits=LIMITS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NEARBY)
+def test_shapes_near_those_of_real_models(open_rig, driver, name):
+    serve(open_rig(layers={name: NEARBY[name]}, limits=LIMITS, home=driver.device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["mamba2", "linear"])
+def test_several_long_rows_in_a_larger_bucket(open_rig, name):
+    rig = open_rig(layers={name: CATALOGUE[name]}, limits=LIMITS)
+    rows = [Row(rig.sequence(3), new, 1) for new in (40, 1100, 129, 640)]
+    rig.run(*rows, spare=100, bucket=hal.Bucket(6, 2048, 1200))
+
+
+@pytest.mark.gpu
+def test_one_key_broadcast_over_a_long_row(driver, dtype):
+    """A token stride of 0 is a view like any other."""
+    layers = {"linear": CATALOGUE["linear"].spec}
+    runtime = driver.open(layers, LIMITS, dtype=dtype, num_slots=1)
+    q, k, v = (torch.randn(600, 2, n, device=driver.device).to(dtype) for n in (32, 32, 16))
+    k, slopes = k[:1].expand(600, -1, -1), torch.full((2,), 0.1, device=driver.device)
+    broadcast, dense = (
+        runtime.plan(hal.Batch([0], [600], slots=[0])).linear_attention("linear", q, x, v, slopes)
+        for x in (k, k.contiguous())
+    )
+    assert_same_bits(broadcast, dense, "the output")
