@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -43,6 +43,8 @@ class Batch:
     max_past: int | None = None
     """A bound on `past`, which `plan` holds the rows to."""
     _cut: bool = field(default=False, repr=False)  # `split` cut one of these rows
+    # On the first part of a split: the whole batch, and the token at which each part starts.
+    _whole: tuple[Batch, Array] | None = field(default=None, repr=False)
 
     @property
     def phase(self) -> Phase:
@@ -74,7 +76,10 @@ class Batch:
             above = np.searchsorted(edges, marks).clip(1)
             nearer = marks - edges[above - 1] <= edges[above] - marks
             marks = np.unique(edges[above - nearer])
-        return [(_part(self, live, a, b), slice(a, b)) for a, b in pairwise(marks.tolist())]
+        parts = [(_part(self, live, a, b), slice(a, b)) for a, b in pairwise(marks.tolist())]
+        if len(parts) > 1:
+            parts[0] = replace(parts[0][0], _whole=(self, marks)), parts[0][1]
+        return parts
 
 
 class Live(NamedTuple):
@@ -119,7 +124,7 @@ def live_rows(batch: Batch) -> Live:
     drafts = np.zeros_like(new)
     if batch.drafts is not None:
         drafts = as_ints("drafts", pick("drafts", batch.drafts, rows, total))
-    for name, values in ("new", new), ("past", past):
+    for name, values in ("new", new), ("past", past), ("drafts", drafts):
         require_range(name, values, INT32_MAX, "a count of tokens", rows)
     return Live(total, int(new.sum()), rows, starts(new), new, past, drafts)
 
@@ -173,6 +178,8 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
         sources=_each_group(given, sources),
         snapshots=_each_group(batch.snapshots, snapshots),
         keys=None if batch.keys is None else column("keys", batch.keys),
-        max_past=None if batch.max_past is None else batch.max_past + int(before[0]),
+        max_past=None
+        if batch.max_past is None
+        else require_int("max_past", batch.max_past, 0) + int(before[0]),
         _cut=batch._cut or bool(before.any() or after.any()),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from hal import checking
 from hal.batch import Live
 from hal.cache.groups import Group, Layer, find_layer
-from hal.errors import HalError
+from hal.errors import INT32_MAX, HalError
 from hal.limits import Bucket
 from hal.ops.base import Arg, Cache, Call, Spec
 from hal.ops.paged import PagedSpec, Write
@@ -22,7 +22,7 @@ from hal.planning.schedule import Schedule
 from hal.plugins.choice import Choice
 from hal.plugins.driver import Driver
 from hal.plugins.kernel import Kernel
-from hal.tensors import aligned, check_tensor, is_aligned, overlaps_itself
+from hal.tensors import aligned, check_tensor, check_writable, is_aligned
 
 
 class Service:
@@ -67,6 +67,7 @@ class Dispatcher:
         self.context = context
         self._lane, self._serial, self._live = lane, lane.serial, live
         self._keys, self._cut, self._bucket = keys, cut, bucket
+        self.keys_held = INT32_MAX  # by the shortest ragged k or v so far
         self._before = after._done if after else None
         self._done: dict[str, torch.Event | None] = {}  # the layers that have run
         self._plans: dict[Service, tuple[list[Launch], Tensor | None, Slots | None]] = {}
@@ -137,10 +138,11 @@ class Dispatcher:
             if tensor is not None or not arg.optional:
                 length = self._keys if arg.leading == "keys" else tokens
                 check_tensor(arg, tensor, length, dtype, driver.device)
+                if arg.leading == "keys":
+                    self.keys_held = min(self.keys_held, len(tensor))
         if out is not None:
             check_tensor(service.out, out, tokens, dtype, driver.device)
-            if overlaps_itself(out):
-                raise HalError(f"out has strides {out.stride()}, so its elements share addresses")
+            check_writable(out)
         spec._check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
@@ -205,12 +207,13 @@ class Dispatcher:
         _, positions, targets = slots.snapshots.T.tolist()
         checking.record(layer.cache, targets, positions, positions)
 
-    def replay(self, run: Any) -> None:
-        """Run a graph of this step's calls, with the checks that those calls would have made."""
-        stateful = [(layer, s) for s in self._plans for layer in s.layers if self.context.checking]
+    def replay(self, graph: Callable[[], None], captured: Dispatcher) -> None:
+        """Run a graph of another step's calls, with the checks that the calls would have made."""
+        layers, services = self.context.layers, self.context.services
+        stateful = [(layers[n], services[n]) for n in captured._done if self.context.checking]
         for layer, service in stateful:
             self._verify(layer, service)
-        run()
+        graph()
         for layer, service in stateful:
             self._record(layer, service)
 

@@ -1,7 +1,10 @@
 """The one exception, and the checks of single values that raise it."""
 
 import math
+from collections.abc import Collection
 from numbers import Integral, Real
+
+import numpy as np
 
 INT32_MAX = 2**31 - 1
 
@@ -17,6 +20,21 @@ def require_int(name: str, value: object, least: int = 1, most: int = INT32_MAX)
         bound = f"at least {least}" if int(value) < least else f"at most {most}"
         raise HalError(f"{name} is {value}, and must be {bound}")
     return int(value)
+
+
+def use_python_numbers(frozen: object) -> None:
+    """Replace a frozen dataclass's NumPy numbers, whose arithmetic would overflow."""
+    for name, value in list(vars(frozen).items()):
+        if isinstance(value, np.generic):
+            object.__setattr__(frozen, name, value.item())
+
+
+def require_names(name: str, value: object) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, Collection) or not all(isinstance(x, str) for x in value):
+        raise HalError(f"{name} must be a list of names, not {value!r:.80}")
+    return list(value)
 
 
 def require_positive(name: str, value: object) -> float:

@@ -28,7 +28,7 @@ def on_host(name: str, values: Any) -> Any:
         if values.ndim:
             return values
     elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
-        return values
+        return values if isinstance(values, list | tuple | range) else list(values)
     raise HalError(f"{name} must be a list, an array or a CPU tensor, not {values!r:.80}")
 
 
@@ -44,7 +44,7 @@ def as_ints(name: str, values: Any, axes: int = 1) -> Array:
         raise HalError(f"{name} has shape {list(array.shape)}, and must have {axes} axes")
     if array.dtype.kind not in "iu":
         raise HalError(f"{name} must hold integers of at most 64 bits, not {values!r:.80}")
-    return array.astype(np.int64, copy=False)
+    return array.astype(np.int64)  # a copy: the engine may reuse its buffer
 
 
 def pick(name: str, values: Any, rows: Array, count: int) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hal.errors import HalError, require_int
+from hal.errors import HalError, require_int, use_python_numbers
 
 MOST_LANES = 64
 MOST_DRAFTS = 63
@@ -20,6 +20,9 @@ class Limits:
     drafts: int = 0
     lanes: int = 1
 
+    def __post_init__(self) -> None:
+        use_python_numbers(self)
+
     @property
     def short(self) -> int:
         """The most new tokens of a row that decode kernels serve."""
@@ -33,6 +36,9 @@ class Bucket:
     rows: int
     tokens: int
     max_new: int
+
+    def __post_init__(self) -> None:
+        use_python_numbers(self)
 
 
 def check_limits(limits: Limits) -> None:

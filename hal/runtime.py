@@ -156,8 +156,11 @@ class Runtime:
         """
         if reason := self._planner.uncapturable(bucket):
             raise HalError(f"{bucket} cannot be captured: {reason}")
+        if not callable(function):
+            raise HalError(f"capture takes a function of a step, not {function!r:.80}")
         padding, bindings = Batch([0], [0]), self._bindings
-        function(self.plan(padding, lane=lane, bucket=bucket))
+        warm = self.plan(padding, lane=lane, bucket=bucket)
+        function(warm)
         if self.driver.stream() is not None:
             step = self.plan(padding, lane=lane, bucket=bucket)
             graph, result = self.driver.record_graph(lambda: function(step))
@@ -165,10 +168,11 @@ class Runtime:
         def replay(batch: Batch) -> T:
             if bindings != self._bindings:
                 raise HalError("this graph was captured before the last bind: capture it again")
-            step = self.plan(batch, lane=lane, bucket=bucket)
+            calls = warm._dispatcher
+            planned = self._planner.plan(batch, lane, bucket, None, None, True, calls.keys_held)
             if self.driver.stream() is None:  # no launches to record: make them again
-                return function(step)
-            step._dispatcher.replay(graph)
+                return function(Step(planned))
+            planned.replay(graph, calls)
             return result  # type: ignore[no-any-return]
 
         return replay
@@ -241,7 +245,7 @@ class Runtime:
         counts = budget.count_units(
             self._groups, self.limits.rows, num_pages, num_slots, memory, multiple
         )
-        caches, regions = storage.allocate(self._groups, counts, multiple, self.driver.device)
+        caches, regions = storage.allocate(self._groups, counts, multiple, self.driver)
         self._attach(caches, counts, regions)
 
     def _attach(
@@ -265,6 +269,8 @@ class Runtime:
         for name, group in self._groups.items():
             group.count = counts[name]
             group.bare = next((layer.name for layer in group.layers if layer.bare), None)
+        if (stream := self.driver.stream()) is not None:
+            stream.synchronize()  # a first step on another stream must find the caches cleared
         self._regions = regions
 
     def _bound(self) -> storage.Regions:

@@ -12,7 +12,7 @@ from hal.ops.base import Arg, Spec
 from hal.ops.merge import MergeCall
 from hal.ops.paged import PagedSpec, Scale, Write, check_scale
 from hal.plugins.kernel import Kernel
-from hal.tensors import aligned, check_tensor, overlaps_itself, to_device
+from hal.tensors import aligned, check_tensor, check_writable, to_device
 
 
 @torch.no_grad()
@@ -31,8 +31,8 @@ def merge(
         check_tensor(Arg(name, shape, None, parameter=True), part, 0, torch.float32, device)
     for name, part in ("lse_a", lse_a), ("lse_b", lse_b):
         check_tensor(Arg(name, shape[:2], None), part, 0, torch.float32, device)
-    if out is not None and overlaps_itself(out):
-        raise HalError(f"out has strides {out.stride()}, so its elements share addresses")
+    if out is not None:
+        check_writable(out)
     inputs = out_a, lse_a, out_b, lse_b
     others = {x.untyped_storage().data_ptr() for x in inputs if x is not out}
     direct = out is not None and out is not out_b and out.untyped_storage().data_ptr() not in others

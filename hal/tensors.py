@@ -19,8 +19,8 @@ def check_tensor(
 ) -> None:
     """`length` is the least that the leading axis must hold."""
     name = arg.label or arg.name
-    if not isinstance(tensor, Tensor):
-        raise HalError(f"{name} must be a tensor, not {tensor!r:.80}")
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        raise HalError(f"{name} must be a tensor, and dense, not {tensor!r:.80}")
     shape = tensor.shape
     if (shape[1:] if arg.leading else shape) != arg.shape:
         wanted = ", ".join(map(str, (arg.leading, *arg.shape) if arg.leading else arg.shape))
@@ -59,6 +59,13 @@ def overlaps_itself(tensor: Tensor) -> bool:
             return True
         extent += stride * (size - 1)
     return False
+
+
+def check_writable(out: Tensor) -> None:
+    if overlaps_itself(out):
+        raise HalError(f"out has strides {out.stride()}, so its elements share addresses")
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise HalError("out was made in inference mode, and cannot be written outside it")
 
 
 def as_bits(tensor: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from hal.plugins import (
 )
 
 from .pages import Cells, locate, read
+from .precision import without_autocast
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
 
@@ -104,13 +105,19 @@ class _Softmax(Kernel[S]):
                 keys.start, keys.stop, device=self.device
             )
             hidden = behind < 0 if self.window is None else (behind < 0) | (behind >= self.window)
-            lse = scores.masked_fill_(hidden[:, None, :, None], -torch.inf).logsumexp(-1)
-            if sinks is not None:
-                lse = torch.logaddexp(lse, sinks.float().reshape(len(k[0]), 1, -1))
-            weights = scores.sub_(lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp_()
-            out = (weights.flatten(2, 3) @ v[:, :, keys]).unflatten(2, block.shape[2:4])
-            outs.append(out.masked_fill_(lse[..., None] == -torch.inf, 0))
-            lses.append(lse)
+            scores.masked_fill_(hidden[:, None, :, None], -torch.inf)
+            if sinks is not None or not scores.shape[-1]:  # one more logit, with no value
+                extra = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
+                if sinks is not None:
+                    extra[:] = sinks.reshape(len(k[0]), 1, -1, 1)
+                scores = torch.cat([scores, extra], -1)
+            top = scores.amax(-1, keepdim=True)
+            empty = top == -torch.inf
+            weights = scores.sub_(top.masked_fill(empty, 0)).exp_()
+            total = weights.sum(-1, keepdim=True)
+            out = weights[..., : behind.shape[-1]].flatten(2, 3) @ v[:, :, keys]
+            outs.append((out.unflatten(2, block.shape[2:4]) / total).masked_fill_(empty, 0))
+            lses.append((top + total.log())[..., 0])
         tokens = group.tokens.flatten()[group.real]
         for target, parts in (call.out, outs), (call.lse, lses):
             if target is not None:
@@ -127,6 +134,7 @@ class TorchAttention(_Softmax[hal.Attention]):
         super().__init__(setup)
         self.window, self.soft_cap = self.spec.window, self.spec.soft_cap
 
+    @without_autocast
     def run(self, plan: list[Group], call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
         for group in plan:
             k = read(cache["k"], group.cells, call.k_scale)
@@ -139,6 +147,7 @@ class TorchAbsorbed(_Softmax[hal.LatentAttention]):
     specs = (hal.LatentAttention,)
     roles = ("absorbed",)
 
+    @without_autocast
     def run(self, plan: list[Group], call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
         for group in plan:
             latent = read(cache["latent"], group.cells, call.latent_scale)[:, :, None]
@@ -161,6 +170,7 @@ class TorchRagged(_Softmax[hal.RaggedAttention]):
         keys = np.where(positions < 0, 0, rows.keys[which] + positions)
         return (to_device(keys, self.device),)
 
+    @without_autocast
     def run(self, plan: list[Group], call: RaggedCall, cache: Cache, workspace: Tensor) -> None:
         for group in plan:
             k, v = call.k[group.cells].float(), call.v[group.cells].float()

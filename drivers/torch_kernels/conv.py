@@ -12,6 +12,8 @@ from torch import Tensor
 import hal
 from hal.plugins import Array, Cache, ConvCall, Kernel, Rows, spans, starts, to_device
 
+from .precision import without_autocast
+
 
 class Plan(NamedTuple):
     sources: Tensor
@@ -47,6 +49,7 @@ class TorchConv(Kernel[hal.CausalConv]):
         )
         return Plan(*(to_device(array, self.device) for array in arrays))
 
+    @without_autocast
     def run(self, plan: Plan, call: ConvCall, cache: Cache, workspace: Tensor) -> None:
         rings = cache["state"][plan.sources].masked_fill_(plan.fresh, 0)
         inputs = torch.cat([rings.flatten(0, 1), call.x[plan.tokens]])

@@ -14,6 +14,8 @@ from torch.nn.functional import pad, silu, softplus
 
 from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec, to_device
 
+from .precision import without_autocast
+
 CHUNK = 64
 GROUP_BYTES = 1 << 27  # of the states of rows that run side by side
 
@@ -102,6 +104,7 @@ class TorchScan(Kernel[ScanSpec]):
             sources, own, begun, kept, chunks, to_device(held, self.device) if len(row) else None
         )
 
+    @without_autocast
     def run(self, plan: list[Group], call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         shape = self.spec.scan
         stored = cache["state"].mT if shape.key_major else cache["state"]

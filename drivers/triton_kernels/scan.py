@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hal.plugins import Cache, ScanCall, ScanSpec, Setup
 
+from .machine import machine_of
 from .program import ROWS, Signature, TritonKernel, cdiv, floats_type, padded, view, view_type
 from .scan_language import Shape
 
@@ -34,10 +35,16 @@ class TritonScan(TritonKernel[ScanSpec]):
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:
+        machine = machine_of(setup.driver.device)
         if (keys := setup.spec.scan.key_dim) > MOST_KEYS:
             return f"the state is {keys} keys wide, and it takes at most {MOST_KEYS}"
-        if (ring := setup.parts["ring_gates"].shape[-1]) > MOST_RING:
-            return f"{setup.limits.drafts} drafts need a ring of {ring}, and it takes {MOST_RING}"
+        ring, drafts = setup.parts["ring_gates"].shape[-1], setup.limits.drafts
+        if ring > MOST_RING:
+            return f"{drafts} drafts need a ring of {ring}, and it takes at most {MOST_RING}"
+        # Keys and queries of the window, a block of the state, and the window's scores.
+        operands = (2 * ring + 32) * padded(keys) + ring * ring
+        if operands * (2 if setup.dtype == torch.bfloat16 else 4) > machine.shared:
+            return f"{drafts} drafts of {keys} keys pass {machine.shared} bytes of shared memory"
         return None
 
     def constants(self, kind: type[T], value_block: int, **more: Any) -> T:

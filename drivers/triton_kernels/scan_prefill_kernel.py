@@ -257,14 +257,15 @@ def scan_prefill(
         query = tl.trans(_load(queries, low, 0, S.keys, S.key_block, S))
         key = _load(keys, low, 0, S.keys, S.key_block, S)
         value = _load(values, low, first, S.values, S.value_block, S)
+        # The order matters: in some others ptxas waits after every matrix instruction (C7515).
         mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
         mix *= tl.exp2(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
         y = product(state, query, tl.zeros([S.value_block, S.chunk], tl.float32), S)
         y *= tl.exp2(a)[None, :]
         if S.selective:
             y += skip * tl.trans(value.to(tl.float32))
-        y = tl.trans(product(tl.trans(value), mix, y, S))
         state = _advance(state, key, value, weight, last, S)
+        y = tl.trans(product(tl.trans(value), mix, y, S))
         if S.scale != 1:
             y *= S.scale
         if S.gated:

@@ -82,9 +82,12 @@ class DecodeTiles(NamedTuple):
 
 def scan_decode(shape: ScanShape, dtype: torch.dtype, single: bool) -> DecodeTiles:
     """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
-    wide = 2 if shape.key_dim > 128 else 1
     if dtype == torch.float32:
-        return DecodeTiles(64, 16, 4 * wide)
-    if shape.key_major:
-        return DecodeTiles(32, 32, 4 * wide) if single else DecodeTiles(64, 32, 2 * wide)
-    return DecodeTiles(64, 16, (2 if single else 1) * wide)
+        return DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
+    if shape.key_dim > 128:
+        return DecodeTiles(64, 16, 2)
+    if shape.key_major and single:
+        return DecodeTiles(32, 32, 4)
+    if shape.key_major or shape.key_dim <= 64:
+        return DecodeTiles(128, 32, 2)
+    return DecodeTiles(64, 16, 2 if single else 1)

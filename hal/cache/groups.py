@@ -1,6 +1,6 @@
 """Layers, and the cache groups that give them one page table or one set of slots."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hal.checking import SPAN
@@ -64,6 +64,9 @@ def arrange(
 ) -> tuple[dict[str, Layer], dict[str, Group]]:
     if not isinstance(specs, Mapping) or not specs:
         raise HalError(f"layers must be a dict from names to specs, not {specs!r:.80}")
+    for option, given in ("shared", shared), ("cache_groups", regrouped):
+        if not isinstance(given, Mapping):
+            raise HalError(f"{option} must be a dict, not {given!r:.80}")
     for name, spec in specs.items():
         check_spec(spec, name)
     layers = {name: Layer(name, spec) for name, spec in specs.items()}
@@ -135,7 +138,7 @@ def _share(reader: Layer, owner: Layer, shared: Mapping[str, str]) -> None:
 def _named_groups(layers: dict[str, Layer], given: Mapping[str, Sequence[str]]) -> dict[str, str]:
     named: dict[str, str] = {}
     for group, members in given.items():
-        if isinstance(members, str) or not members:
+        if isinstance(members, str) or not isinstance(members, Collection) or not members:
             raise HalError(f"cache group {group!r} must be a list of layers, not {members!r}")
         for name in members:
             if not isinstance(find_layer(layers, name).spec, PagedSpec | StateSpec):

@@ -10,12 +10,17 @@ from hal.cache.groups import Group, Layer, find_layer
 from hal.checking import SPAN
 from hal.errors import HalError, require_int
 from hal.ops.base import Cache, Part, StateSpec
+from hal.plugins.driver import Driver
 from hal.tensors import overlaps_itself
 
 Regions = list[tuple[int, int]]
 
 
-def allocate_bytes(size: int, device: torch.device, purpose: str) -> Tensor:
+def allocate_bytes(size: int, driver: Driver, purpose: str) -> Tensor:
+    device = driver.device
+    # A CPU's allocator would promise the memory, and the process be killed for touching it.
+    if device.type == "cpu" and size > (free := driver.free_memory()):
+        raise HalError(f"cpu cannot hold {size} bytes of {purpose}: {free} are free")
     try:
         with torch.inference_mode(False):  # or calls outside that mode could not write it
             return torch.zeros(size, dtype=torch.uint8, device=device)
@@ -24,10 +29,10 @@ def allocate_bytes(size: int, device: torch.device, purpose: str) -> Tensor:
 
 
 def allocate(
-    groups: Mapping[str, Group], counts: Mapping[str, int], align: int, device: torch.device
+    groups: Mapping[str, Group], counts: Mapping[str, int], align: int, driver: Driver
 ) -> tuple[dict[str, Cache], Regions]:
     plan = lay_out(groups, counts, align)
-    pool = allocate_bytes(plan.allocation, device, "caches")
+    pool = allocate_bytes(plan.allocation, driver, "caches")
     pool = pool[-pool.data_ptr() % plan.align :]
 
     def carve(offset: int, count: int, part: Part) -> Tensor:
@@ -76,6 +81,8 @@ def check_bound(
             count = counts.setdefault(layer.group.name, len(tensor))
             if len(tensor) != count:
                 raise HalError(f"{where} has {len(tensor)} {unit}s, and its group has {count}")
+        if len({tensor.data_ptr() for tensor in cache.values()}) < len(cache):
+            raise HalError(f"layer {layer.name!r}: two of its parts start at one address")
     for name, cache in caches.items():
         owner = layers[name].owner
         if owner and cache and _identity(cache) != _identity(caches[owner.name]):

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 
 Prompt = str | Sequence[int]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_MOST_DRAFTS, _MOST_LANES = 63, 64  # `open` would say so too, but only after the weights load.
 
 
 class Engine:
@@ -69,8 +70,10 @@ class Engine:
         self._max_tokens = _integer("max_batch_tokens", max_batch_tokens, 1)
         self._max_rows = _integer("max_sequences", max_sequences, 1)
         # Neither drafts nor parts can outnumber a step's tokens.
-        self._drafts = min(_integer("drafts", drafts, 0), max_batch_tokens - 1)
-        self._parts = min(_integer("micro_batches", micro_batches, 1), max_batch_tokens)
+        self._drafts = min(_integer("drafts", drafts, 0, _MOST_DRAFTS), max_batch_tokens - 1)
+        self._parts = min(
+            _integer("micro_batches", micro_batches, 1, _MOST_LANES), max_batch_tokens
+        )
         if cache_tokens is not None:
             _integer("cache_tokens", cache_tokens, 1)
         if random_weights is not None:
@@ -217,11 +220,13 @@ class Engine:
         return Completion(tokens, request.logprobs, text, "eos" if request.ended else finish)
 
 
-def _integer(name: str, value: int, least: int | None = None) -> int:
+def _integer(name: str, value: int, least: int | None = None, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise hal.HalError(f"{name} is {value!r}; it must be an integer")
     if least is not None and value < least:
         raise hal.HalError(f"{name} is {value}; it must be at least {least}")
+    if most is not None and value > most:
+        raise hal.HalError(f"{name} is {value}; it must be at most {most}")
     return value
 
 

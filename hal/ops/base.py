@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from hal.errors import HalError, require_int
+from hal.errors import HalError, require_int, use_python_numbers
 from hal.limits import Limits
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -56,6 +56,9 @@ class Spec(ABC):
     """A layer's sequence mixer, on one rank. Equal specs share one kernel choice and one plan."""
 
     _roles: ClassVar[tuple[Role, ...]] = ("long", "short")
+
+    def __post_init__(self) -> None:
+        use_python_numbers(self)
 
     @abstractmethod
     def _check(self) -> None:

@@ -24,6 +24,7 @@ class Mamba2(ScanSpec):
     state_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if isinstance(self.dt_limit, list):  # as config.json has it; a spec must hash
             object.__setattr__(self, "dt_limit", tuple(self.dt_limit))
 

@@ -56,7 +56,7 @@ def check_cache_dtype(dtype: torch.dtype | None) -> None:
 def check_scale(name: str, scale: Scale, stored: torch.dtype | None, device: torch.device) -> None:
     if scale is None:
         return
-    if stored not in QUANTISED:
+    if stored not in QUANTISED and (isinstance(scale, Tensor) or scale != 1):
         raise HalError(f"{name} is for a quantised cache, and cache_dtype is {stored}")
     if not isinstance(scale, Tensor):
         require_positive(name, scale)

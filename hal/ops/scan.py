@@ -99,7 +99,8 @@ class ScanSpec(StateSpec):
         since = decay.flip(1).cumsum(1).flip(1)  # the decay of each cell and all after it
         after = torch.nn.functional.pad(since[:, 1:], (0, 1))
         v = v * (step * after.exp())[..., None]
-        added = k.mT @ v if self.scan.key_major else v.mT @ k
+        with torch.autocast(state.device.type, enabled=False):
+            added = k.mT @ v if self.scan.key_major else v.mT @ k
         return state * since[:, :1, None].exp() + added
 
     def _import(self, slot: Cache, length: int, state: Tensor) -> None:

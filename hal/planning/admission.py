@@ -1,6 +1,6 @@
 """Refusing a batch whose values pass a limit or would corrupt a cache."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from hal.batch import Batch, Live, live_rows
 from hal.cache.groups import Group
-from hal.errors import INT32_MAX, HalError, require_int
+from hal.errors import HalError, require_int
 from hal.fields import (
     Array,
     as_ints,
@@ -61,18 +61,34 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None) -> Live:
     return live
 
 
-def admit_keys(batch: Batch, live: Live, limits: Limits) -> Array:
-    if batch.keys is None:
-        return live.new
-    keys = live.column("keys", batch.keys)
+def admit_keys(batch: Batch, live: Live, limits: Limits, most: int) -> Array:
+    keys = live.new if batch.keys is None else live.column("keys", batch.keys)
     require_range("keys", keys, limits.context, "limits.context", live.rows)
-    _require_at_most("keys", int(keys.sum()), "the most", INT32_MAX)
+    _require_at_most("keys", int(keys.sum()), "the most that k and v can hold", most)
     return keys
 
 
+def admit_whole(
+    batch: Batch, marks: Array, chosen: Sequence[Group], groups: Mapping[str, Group]
+) -> None:
+    """Refuse a batch whose parts, though each is valid alone, would not add up to it."""
+    live = live_rows(batch)
+    for group in chosen:
+        if group.paged:
+            admit_pages(batch, live, group, groups, True, marks)
+        else:
+            admit_slots(batch, live, group, groups, True)
+
+
 def admit_pages(
-    batch: Batch, live: Live, group: Group, groups: Mapping[str, Group], check: bool
+    batch: Batch,
+    live: Live,
+    group: Group,
+    groups: Mapping[str, Group],
+    check: bool,
+    marks: Array | None = None,
 ) -> Pages:
+    """`marks` are the tokens at which the batch is split."""
     if not live.tokens:
         return Pages(live.new, live.new)
     table = pick("pages", _needed("pages", batch.pages, group, groups), live.rows, live.total)
@@ -89,7 +105,12 @@ def admit_pages(
         require_range("a page", pages.flat, group.count - 1, limit, owner)
         written = spans(pages.base + live.past // size, last - live.past // size)
         _require_one_writer(group, pages.flat[written], owner[written])
-        _require_no_alias(group, pages.flat, owner, written)
+        writer = np.zeros(group.count, np.int32)  # by page; rows count from 1
+        writer[pages.flat[written]] = owner[written] + 1
+        writers = writer[pages.flat] - 1
+        _require_no_alias(group, pages.flat, owner, writers, written)
+        if marks is not None:
+            _require_writers_first(group, pages.flat, owner, writers, live, marks)
     return pages
 
 
@@ -159,12 +180,26 @@ def _require_one_writer(group: Group, written: Array, writers: Array) -> None:
         )
 
 
-def _require_no_alias(group: Group, flat: Array, owner: Array, written: Array) -> None:
+def _require_no_alias(
+    group: Group, flat: Array, owner: Array, writers: Array, written: Array
+) -> None:
     """A row may read a page that another writes, but not find its own history in one it writes."""
-    writer = np.zeros(group.count, np.int32)
-    writer[flat[written]] = owner[written] + 1
-    own = writer[flat] - owner == 1
+    own = writers == owner
     if np.count_nonzero(own) > len(written):
         own[written] = False
         at = own.argmax()
         raise HalError(f"row {owner[at]} lists page {flat[at]} of {group.name!r} twice")
+
+
+def _require_writers_first(
+    group: Group, flat: Array, owner: Array, writers: Array, live: Live, marks: Array
+) -> None:
+    later = np.flatnonzero(writers > owner)
+    reader, writer = (np.searchsorted(live.rows, rows[later]) for rows in (owner, writers))
+    reads = np.searchsorted(marks, live.start[reader], "right")
+    writes = np.searchsorted(marks, live.start[writer] + live.new[writer] - 1, "right")
+    for at in later[writes > reads][:1]:
+        raise HalError(
+            f"row {owner[at]} reads page {flat[at]} of {group.name!r}, which row {writers[at]} "
+            "writes in a later part of the split: put the writer first"
+        )

@@ -23,17 +23,20 @@ class Lane:
     def __init__(self, driver: "Driver", tables: int, pages: int, workspace: Tensor) -> None:
         self.workspace = workspace
         self.serial = 0  # of the step that owns the lane
+        self.step: object = None  # keeps its plans' tensors until their kernels are ordered
         self._driver = driver
         self._pivot = self._low = self._high = tables + -tables % TABLE_ALIGN
         self._uploaded: torch.Event | None = None
         self._stream: torch.Stream | None = None  # the last to use the lane
         accelerated = driver.device.type != "cpu"
         with torch.inference_mode(False):
-            size = self._pivot + pages
-            self._staged = torch.zeros(
+            size, device = self._pivot + pages, driver.device
+            self._staged = torch.empty(
                 size, dtype=torch.int32, device="cpu", pin_memory=accelerated
             )
-            self.device = self._staged.to(driver.device)
+            self.device = (
+                torch.empty_like(self._staged, device=device) if accelerated else self._staged
+            )
         self.host: Array = self._staged.numpy()
 
     def begin(self) -> None:

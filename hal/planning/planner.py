@@ -10,12 +10,15 @@ from hal.cache.budget import round_up
 from hal.cache.groups import Group
 from hal.cache.storage import allocate_bytes
 from hal.dispatch import Context, Dispatcher, Service
-from hal.errors import INT32_MAX, HalError, require_int
+from hal.errors import INT32_MAX, HalError, require_int, require_names
 from hal.limits import Bucket, Limits, check_bucket
-from hal.planning.admission import Slots, admit, admit_keys, admit_pages, admit_slots
+from hal.planning.admission import Slots, admit, admit_keys, admit_pages, admit_slots, admit_whole
 from hal.planning.lane import Lane
 from hal.planning.schedule import Schedule, Scheduler, bounds, table_ints
+from hal.plugins.driver import Driver
 from hal.tensors import SCRATCH_ALIGN
+
+MOST_ENTRIES = 2**29  # 2 GiB of int32, on the host and again on the device
 
 
 class Planner:
@@ -32,7 +35,7 @@ class Planner:
         self._ragged = any(service.group is None for service in services)
         kernels = [kernel for service in services for kernel in service.choice.kernels.values()]
         size = round_up(max(kernel.workspace for kernel in kernels), SCRATCH_ALIGN)
-        self.workspace = _workspace(workspace, size * limits.lanes, context.driver.device)
+        self.workspace = _workspace(workspace, size * limits.lanes, context.driver)
 
         tables = sum(table_ints(limits, group.paged) for group in groups.values())
         tables += table_ints(limits, True) * self._ragged
@@ -41,9 +44,10 @@ class Planner:
             for kernel in service.choice.kernels.values():
                 tables += kernel.adjacent * (table_ints(limits, False) + 2 * limits.tokens + 8)
         pages = sum(_most_pages(group, limits) for group in groups.values() if group.paged)
-        if tables + pages > INT32_MAX:
+        if (entries := limits.lanes * (tables + pages)) > MOST_ENTRIES:
             raise HalError(
-                f"{limits} needs {tables + pages} table entries; the most is {INT32_MAX}"
+                f"{limits} needs {entries} table entries, and the most is {MOST_ENTRIES}: "
+                "lower the rows or the context, or use larger pages"
             )
         self._lanes = [
             Lane(context.driver, tables, pages, self.workspace[lane * size : (lane + 1) * size])
@@ -75,6 +79,7 @@ class Planner:
         after: Dispatcher | None,
         names: Sequence[str] | None,
         check: bool,
+        most_keys: int = INT32_MAX,
     ) -> Dispatcher:
         limits, groups = self._limits, self._groups
         lane = self._lanes[require_int("lane", lane_number, 0, limits.lanes - 1)]
@@ -84,7 +89,9 @@ class Planner:
             raise HalError("after= is a step of another runtime")
         chosen = self._chosen(names)
         live = admit(batch, limits, bucket)
-        keys = admit_keys(batch, live, limits)
+        keys = admit_keys(batch, live, limits, most_keys)
+        if check and batch._whole is not None:
+            admit_whole(*batch._whole, chosen, groups)
         pages = {g: admit_pages(batch, live, g, groups, check) for g in chosen if g.paged}
         slots = {g: admit_slots(batch, live, g, groups, check) for g in chosen if not g.paged}
         for group, found in slots.items():
@@ -105,11 +112,11 @@ class Planner:
             if (own := service.group) in schedules:
                 step.prepare(service, schedules[own], slots.get(own) if own else None)
         lane.upload()
+        lane.step = step
         return step
 
     def _chosen(self, names: Sequence[str] | None) -> list[Group]:
-        if isinstance(names, str):
-            names = [names]
+        names = None if names is None else require_names("groups", names)
         for name in names or ():
             if name not in self._groups:
                 raise HalError(f"no cache group is named {name!r}; there are {list(self._groups)}")
@@ -139,9 +146,10 @@ def _most_pages(group: Group, limits: Limits) -> int:
     return min(most, reach // group.page_size + 2 * limits.rows)
 
 
-def _workspace(given: Tensor | None, size: int, device: torch.device) -> Tensor:
+def _workspace(given: Tensor | None, size: int, driver: Driver) -> Tensor:
     if given is None:
-        return allocate_bytes(size, device, "workspace")
+        return allocate_bytes(size, driver, "workspace")
+    device = driver.device
     form = isinstance(given, Tensor) and (given.dtype, given.device, given.dim())
     if form != (torch.uint8, device, 1) or not given.is_contiguous() or given.data_ptr() % 16:
         raise HalError(f"workspace must be flat, dense uint8 on {device}, aligned to 16 bytes")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hal.errors import HalError
+from hal.errors import HalError, require_names
 from hal.limits import Limits
 from hal.ops.base import Part, Role, Spec
 from hal.plugins.discovery import offered_kernels
@@ -43,7 +43,7 @@ class Chooser:
     ) -> None:
         self._driver, self._limits, self._dtype = driver, limits, dtype
         self._context_chunk = context_chunk
-        self._allowed = [allowed] if isinstance(allowed, str) else allowed
+        self._allowed = None if allowed is None else require_names("kernels", allowed)
         self._fallbacks = driver.fallbacks()
         own = [*offered_kernels(driver), *driver.kernels()]
         self._candidates: list[type[Kernel[Any]]] = [*own, *COMPOSED, *self._fallbacks]

@@ -1,0 +1,101 @@
+"""What a caller's own habits must not change: NumPy numbers, autocast, reused buffers, splits."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+
+import hal
+
+from .harness import CACHED, CATALOGUE, Row
+from .harness.layers import Latent
+
+LIMITS = hal.Limits(rows=4, tokens=32, context=64, drafts=3, lanes=2)
+LAYERS = {"a": CATALOGUE["attention"].spec, "c": CATALOGUE["conv"].spec}
+
+
+def opened(driver, layers=LAYERS, limits=LIMITS, **more):
+    return driver.open(layers, limits, dtype=torch.float32, num_pages=4, num_slots=4, **more)
+
+
+def test_numpy_integers_do_not_overflow(open_rig):
+    limits = hal.Limits(np.int32(4096), 64, np.int32(2**19), np.int64(3))
+    spec = hal.LatentAttention(*np.int32([2, 32, 16, 16, 16]))
+    rig = open_rig(layers={"mla": Latent(spec)}, limits=limits, page_size=64)
+    rig.run(Row(rig.sequence(20), 9))
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_autocast_changes_no_bit(open_rig, driver, name):
+    def results(enabled):
+        rig = open_rig(layers={name: CATALOGUE[name]})
+        sequence = rig.sequence(9, drafts=3)
+        work = rig.prepare(Row(sequence, 2, drafts=1), Row(rig.sequence(), 20))
+        with torch.autocast(driver.device.type, torch.bfloat16, enabled=enabled):
+            out, _ = rig.forward(rig.plan(work.batch), work.inputs)[name]
+            return [out, *rig.export(sequence).values()]
+
+    assert all(map(torch.equal, results(True), results(False)))
+
+
+def test_a_buffer_may_be_reused_once_it_is_planned(driver, monkeypatch):
+    monkeypatch.setenv("HAL_CHECK", "1")
+    past, ones = np.zeros(1, np.int64), torch.ones(32, 32, device=driver.device)
+    step = opened(driver).plan(hal.Batch(past, [3], [deque([0])], [0]))
+    past += 3
+    y = step.causal_conv("c", ones[:3], ones[:, :4])
+    expected, _ = LAYERS["c"].reference(ones[:3], ones[:, :4])
+    assert torch.allclose(y.double(), expected)
+
+
+def test_a_split_that_would_read_before_writing_is_refused(driver):
+    runtime = opened(driver)
+    reader_first = hal.Batch([16, 0], [2, 16], [[0, 1], [0]], [0, 1])
+    runtime.plan(reader_first)
+    with pytest.raises(hal.HalError, match=r"row 0 reads page 0.*row 1 writes in a later part"):
+        runtime.plan(reader_first.split(2)[0][0])
+    for part, _ in hal.Batch([0, 16], [16, 2], [[0], [0, 1]], [0, 1]).split(2):
+        runtime.plan(part)
+    with pytest.raises(hal.HalError, match=r"slot 1 .* written twice"):
+        runtime.plan(hal.Batch([0, 0], [4, 4], [[0], [1]], [1, 1]).split(2)[0][0])
+
+
+def test_a_replay_is_refused_more_keys_than_were_captured(driver):
+    runtime, bucket = opened(driver, {"r": CATALOGUE["ragged"].spec}), hal.Bucket(2, 8, 8)
+    if not runtime.can_capture(bucket):
+        pytest.skip("this driver's kernels cannot be captured")
+    q, kv = (torch.ones(8, heads, 32, device=driver.device) for heads in (2, 1))
+    replay = runtime.capture(lambda step: step.ragged_attention("r", q, kv, kv), bucket)
+    assert torch.allclose(replay(hal.Batch([0], [1], keys=[8]))[0], q[0])
+    with pytest.raises(hal.HalError, match=r"9 keys.* 8"):
+        replay(hal.Batch([0], [1], keys=[9]))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"shared": [("a", "c")]}, "shared must be a dict"),
+        ({"cache_groups": {"g": 1}}, "must be a list of layers"),
+        ({"kernels": [1]}, "kernels must be a list of names"),
+        ({"limits": hal.Limits(1024, 64, 2**24, lanes=8)}, "table entries"),
+    ],
+)
+def test_options_of_the_wrong_form_are_named(driver, options, cause):
+    with pytest.raises(hal.HalError, match=cause):
+        opened(driver, **options)
+
+
+def test_tensors_that_cannot_be_used_are_refused_before_the_write(driver):
+    runtime = opened(driver)
+    step = runtime.plan(hal.Batch([0], [2], [[0]], [0]))
+    q, kv = (torch.ones(2, heads, 32, device=driver.device) for heads in (4, 2))
+    with torch.inference_mode():
+        frozen = torch.empty_like(q)
+    with pytest.raises(hal.HalError, match="inference mode"):
+        step.attention("a", q, kv, kv, out=frozen)
+    with pytest.raises(hal.HalError, match="dense"):
+        step.attention("a", q.to_sparse(), kv, kv)
+    assert not runtime.caches["a"]["k"].any()
+    step.attention("a", q, kv, kv, k_scale=1.0)
+    assert runtime.caches["a"]["k"].any()
