@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs small contract cases of each mixer under compute-sanitizer's memcheck, side by side.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # or a stray address would land in the allocator's pool
+
+check() {
+    compute-sanitizer --tool memcheck --error-exitcode 1 \
+        python -m pytest -q --driver cuda "tests/contract/test_$1.py" -k "bfloat16 and ($2)" 2>&1 |
+        tail -n 2 | sed "s/^/$1, $2: /"
+}
+
+running=()
+for file in forks rows; do
+    for layer in mamba2 linear conv "attention or window" mla; do
+        check "$file" "$layer" &
+        running+=($!)
+    done
+done
+for layer in mamba2 linear; do
+    check long_rows "$layer" &
+    running+=($!)
+done
+status=0
+for job in "${running[@]}"; do
+    wait "$job" || status=1
+done
+exit "$status"
