@@ -241,7 +241,7 @@ class Runtime:
             if align is not None:
                 raise HalError("align= is for caches that hal allocates, and no size was given")
             return
-        multiple = 1 if align is None else require_int("align", budget.parse_bytes("align", align))
+        multiple = budget.Alignment.asked(align, self.driver.aligns_every_part)
         counts = budget.count_units(
             self._groups, self.limits.rows, num_pages, num_slots, memory, multiple
         )

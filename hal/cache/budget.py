@@ -18,6 +18,18 @@ UNITS = {"": 1, "b": 1} | {
 }
 
 
+class Alignment(NamedTuple):
+    """In bytes."""
+
+    pool: int
+    part: int
+
+    @staticmethod
+    def asked(align: int | str | None, every_part: bool) -> "Alignment":
+        size = 1 if align is None else require_int("align", parse_bytes("align", align))
+        return Alignment(size, size if every_part else 1)
+
+
 class Pool(NamedTuple):
     offsets: dict[tuple[str, str], int]  # by layer and part, from the aligned start
     align: int
@@ -38,15 +50,15 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def lay_out(groups: Mapping[str, Group], counts: Mapping[str, int], align: int) -> Pool:
-    offsets, size, start = {}, 0, align
+def lay_out(groups: Mapping[str, Group], counts: Mapping[str, int], align: Alignment) -> Pool:
+    offsets, size, start = {}, 0, align.pool
     for group in groups.values():
         for layer in group.owners:
             for name, part in layer.parts.items():
-                offsets[layer.name, name] = size = round_up(size, part.align)
+                offsets[layer.name, name] = size = round_up(size, math.lcm(part.align, align.part))
                 size += counts[group.name] * part.bytes
                 start = math.lcm(start, part.align)
-    size = round_up(size, align)
+    size = round_up(size, align.pool)
     return Pool(offsets, start, size, size + start if size else 0)
 
 
@@ -61,7 +73,7 @@ def count_units(
     num_pages: ByGroup[int] | None,
     num_slots: ByGroup[int] | None,
     memory: int | str | None,
-    align: int,
+    align: Alignment,
 ) -> dict[str, int]:
     """Pages or slots by group. Paged groups that were given none share `memory` equally."""
     counts: dict[str, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from hal.cache.budget import lay_out, most_units
+from hal.cache.budget import Alignment, lay_out, most_units
 from hal.cache.groups import Group, Layer, find_layer
 from hal.checking import SPAN
 from hal.errors import HalError, require_int
@@ -29,7 +29,7 @@ def allocate_bytes(size: int, driver: Driver, purpose: str) -> Tensor:
 
 
 def allocate(
-    groups: Mapping[str, Group], counts: Mapping[str, int], align: int, driver: Driver
+    groups: Mapping[str, Group], counts: Mapping[str, int], align: Alignment, driver: Driver
 ) -> tuple[dict[str, Cache], Regions]:
     plan = lay_out(groups, counts, align)
     pool = allocate_bytes(plan.allocation, driver, "caches")

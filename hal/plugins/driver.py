@@ -31,6 +31,8 @@ class Driver(ABC):
     priority: ClassVar[int]
     """Of the available drivers, the highest is selected."""
     device_type: ClassVar[str]
+    aligns_every_part: ClassVar[bool] = False
+    """Whether `align=` applies to each part of each layer, and not only to the pool."""
 
     @classmethod
     def present(cls) -> bool:
@@ -48,6 +50,7 @@ class Driver(ABC):
         return "it has no emulation"
 
     def __init__(self, device: torch.device) -> None:
+        """Given the CPU, this must work on any machine: `layout` is asked of absent chips."""
         self.device = device
 
     def __repr__(self) -> str:
