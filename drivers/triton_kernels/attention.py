@@ -20,15 +20,14 @@ from hal.plugins import (
     Setup,
 )
 
+from ..gpu import machine_of
 from . import tiles
 from .attention_kernel import Columns, Constants, attend, combine
-from .machine import machine_of
 from .pages import part_type, with_heads
 from .program import (
     INT,
     ROWS,
     SCALE,
-    Program,
     Signature,
     TritonKernel,
     cdiv,
@@ -74,7 +73,7 @@ def _constants(setup: Setup[Any]) -> Constants | None:
     group, short = spec.heads // kv_heads, setup.role != "long"
     stored = getattr(spec, "cache_dtype", None) or setup.dtype
     found = tiles.attention(
-        machine_of(setup.driver.device),
+        machine_of(setup.driver),
         key_dim=main.block + tail.block * (tail.count > 0),
         value_dim=value.block,
         itemsize=max(setup.dtype.itemsize, stored.itemsize),
@@ -96,7 +95,7 @@ def _constants(setup: Setup[Any]) -> Constants | None:
 
 class _Softmax(TritonKernel[S]):
     @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
+    def _decline(cls, setup: Setup[Any]) -> str | None:
         if _constants(setup) is None:
             return "no tile of heads this wide fits the device's registers and shared memory"
         return None if isinstance(setup.spec, hal.RaggedAttention) else unreadable(setup)
@@ -126,9 +125,9 @@ class _Softmax(TritonKernel[S]):
             "partial": (floats, floats),
             "rows": ROWS,
         }
-        self._attend = Program(self.device, attend, sizes, **types)
+        self._attend = self.compile(attend, sizes, **types)
         if sizes.short:
-            self._combine = Program(self.device, combine, replace(sizes, warps=4), **types)
+            self._combine = self.compile(combine, replace(sizes, warps=4), **types)
 
     def plan(self, rows: Rows) -> Plan:
         sizes = self._sizes

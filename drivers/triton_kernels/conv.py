@@ -36,7 +36,6 @@ from .language import (
 )
 from .program import (
     ROWS,
-    Program,
     Signature,
     TritonKernel,
     cdiv,
@@ -56,6 +55,7 @@ class Constants:
     width: int
     cells: int
     activation: bool
+    nvidia: bool
     short: bool
     blocks: int  # of channels
     block: int
@@ -103,7 +103,7 @@ def _emit(window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, S: tl.co
     for tap in tl.static_range(S.width):
         y += window[tap].to(tl.float32) * taps[tap]
     if S.activation:
-        y = silu(y)
+        y = silu(y, S.nvidia)
     tl.store(target, narrow(y, target.dtype.element_ty), mask)
 
 
@@ -170,7 +170,7 @@ class TritonConv(TritonKernel[hal.CausalConv]):
     roles = ("long", "short")
 
     @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
+    def _decline(cls, setup: Setup[Any]) -> str | None:
         if setup.spec.width > WIDEST:
             return f"the width is {setup.spec.width}, and it takes at most {WIDEST}"
         return None
@@ -181,8 +181,13 @@ class TritonConv(TritonKernel[hal.CausalConv]):
         found = tiles.conv(short)
         found = found._replace(block=min(found.block, padded(spec.channels)))
         self._sizes = sizes = Constants(
-            *(spec.channels, spec.width, setup.parts["state"].shape[0]),
-            *(spec.activation is not None, short, cdiv(spec.channels, found.block)),
+            channels=spec.channels,
+            width=spec.width,
+            cells=setup.parts["state"].shape[0],
+            activation=spec.activation is not None,
+            nvidia=self.machine.nvidia,
+            short=short,
+            blocks=cdiv(spec.channels, found.block),
             **found._asdict(),
         )
         self.workspace = 0 if short else 4 * (spec.width + 1) * sizes.blocks * sizes.block
@@ -198,9 +203,9 @@ class TritonConv(TritonKernel[hal.CausalConv]):
             "state": view_type(dtype, channels, 2, (cache["state"] for cache in caches)),
             "rows": ROWS,
         }
-        self._conv = Program(self.device, conv, self._sizes, **types)
+        self._conv = self.compile(conv, self._sizes, **types)
         if not self._sizes.short:
-            self._tabulate = Program(self.device, tabulate, self._sizes, **types)
+            self._tabulate = self.compile(tabulate, self._sizes, **types)
 
     def plan(self, rows: Rows) -> tuple[int, Any]:
         sizes = self._sizes

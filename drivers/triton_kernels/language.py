@@ -68,8 +68,8 @@ def when(flag: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @inline
-def silu(x: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
+def silu(x: tl.tensor, nvidia: tl.constexpr) -> tl.tensor:
+    if INTERPRETED or not nvidia:
         y = x / (1 + tl.exp2(x * -LOG2E))
     else:  # the portable form spends half its instructions on subnormal numbers
         y = x * tl.inline_asm_elementwise(

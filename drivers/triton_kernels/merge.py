@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.plugins import Cache, Merge, MergeCall
 
 from .language import Args, inline, load_floats, steps, store_floats
-from .program import STRIDE, Program, TritonKernel, cdiv, floats_type
+from .program import STRIDE, TritonKernel, cdiv, floats_type
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class TritonMerge(TritonKernel[Merge]):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         types = {name: floats_type(3 if "out" in name else 2) for name in MergeCall._fields}
-        self._merge = Program(self.device, merge, Constants(), pairs=STRIDE, **types)
+        self._merge = self.compile(merge, Constants(), pairs=STRIDE, **types)
 
     def run(self, plan: None, call: MergeCall, cache: Cache, workspace: Tensor) -> None:
         tokens, heads, width = call.out.shape

@@ -20,7 +20,6 @@ from .program import (
     INTERPRETED,
     ROWS,
     SCALE,
-    Program,
     Signature,
     TritonKernel,
     cdiv,
@@ -131,7 +130,7 @@ def with_heads(tensor: Tensor, axes: int) -> tuple[Any, ...]:
 
 class _PageCopy(TritonKernel[hal.Spec]):
     @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
+    def _decline(cls, setup: Setup[Any]) -> str | None:
         return unreadable(setup)
 
     def _compile(self, kernel: Any, caches: Sequence[Cache], **types: Signature) -> None:
@@ -147,7 +146,7 @@ class _PageCopy(TritonKernel[hal.Spec]):
         columns = min(padded(widest), 1024)
         sizes = self.setup.page_size, 4096 // columns, columns, cdiv(widest, columns)
         self._constants = Constants(forms[0], forms[1], *sizes)
-        self._copy = Program(self.device, kernel, self._constants, **types)
+        self._copy = self.compile(kernel, self._constants, **types)
 
     def _parts(self, flat: Cache, scales: Any, cache: Cache) -> list[tuple[Any, ...]]:
         return [
@@ -167,10 +166,10 @@ class TritonWrite(_PageCopy):
     roles = ("write",)
 
     @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
+    def _decline(cls, setup: Setup[Any]) -> str | None:
         if INTERPRETED and any(part.dtype in QUANTISED for part in setup.parts.values()):
             return "Triton's interpreter rounds to 8-bit floats wrongly"
-        return super().decline(setup)
+        return super()._decline(setup)
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self._compile(write, caches, locations=pointer(torch.int32, 4))

@@ -20,19 +20,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import hal
-from hal.plugins import Kernel, Scale, Setup
+from hal.plugins import QUANTISED, Kernel, Scale, Setup
 
-from .machine import machine_of
+from ..gpu import machine_of
+from ..machine import Machine
 
 S = TypeVar("S", bound=hal.Spec)
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 VECTOR_BYTES = 16
 TYPE_NAMES = {
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float8_e4m3fn: "fp8e4nv",
+    torch.float8_e4m3fnuz: "fp8e4b8",
     torch.float8_e5m2: "fp8e5",
     torch.int32: "i32",
 }
@@ -79,18 +82,11 @@ SCALE = (*floats_type(0), Type("fp32"))
 
 
 class Program:
-    """A kernel whose last argument, `S`, is a frozen dataclass of all its constants.
+    """A compiled kernel. Call it with the number of programs and the kernel's arguments."""
 
-    Arguments that `types` does not name are int32.
-    """
-
-    def __init__(
-        self, device: torch.device, kernel: Any, constants: Any, **types: Signature
-    ) -> None:
+    def __init__(self, device: torch.device, kernel: Any, constants: Any) -> None:
         self._kernel, self._constants, self._device = kernel, constants, device
-        if not INTERPRETED:
-            signature = tuple(types.get(name, INT) for name in kernel.arg_names[:-1])
-            self._kernel = _load(device, kernel, signature, constants)
+        self._scratch = getattr(getattr(kernel, "metadata", None), "global_scratch_size", 0)
 
     def __call__(self, programs: int, *args: Any) -> None:
         if INTERPRETED:
@@ -98,7 +94,7 @@ class Program:
         elif torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):
                 self(programs, *args)
-        elif self._kernel.metadata.global_scratch_size:
+        elif self._scratch:
             copy_context().run(self._launch_with_scratch, programs, args)
         else:
             self._kernel[programs, 1, 1](*args, self._constants)
@@ -109,8 +105,8 @@ class Program:
         self._kernel[programs, 1, 1](*args, self._constants)
 
 
-def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
-    """Compile for the device's architecture. This needs no GPU."""
+def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
+    """Compile for the machine's architecture. This needs no GPU."""
     hints = {}
 
     def names(given: Signature, path: tuple[int, ...]) -> Any:
@@ -121,16 +117,18 @@ def build(device: torch.device, kernel: Any, types: tuple[Signature, ...], const
         return given.name
 
     signature = dict(zip(kernel.arg_names, names(types, ())))
-    machine = machine_of(device)
+    name = machine.architecture
     compiled = triton.compile(
         ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
-        target=GPUTarget("cuda", machine.capability, 32),
+        target=GPUTarget("cuda", int(name[3:]), 32)
+        if machine.nvidia
+        else GPUTarget("hip", name, 64),
         options={"num_warps": constants.warps, "num_stages": constants.stages},
     )
     if compiled.metadata.shared > machine.shared:
         raise hal.HalError(
             f"{kernel.__name__} needs {compiled.metadata.shared} bytes of shared memory for "
-            f"{constants}, and {device} has {machine.shared}"
+            f"{constants}, and {name} has {machine.shared}"
         )
     return compiled
 
@@ -144,8 +142,14 @@ def _folded(constants: Any) -> Any:
 
 
 @cache
-def _load(device: torch.device, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
-    compiled = build(device, kernel, types, constants)
+def _load(
+    device: torch.device,
+    machine: Machine,
+    kernel: Any,
+    types: tuple[Signature, ...],
+    constants: Any,
+) -> Any:
+    compiled = build(machine, kernel, types, constants)
     with torch.cuda.device(device):
         compiled[1, 1, 1]  # loads the binary and builds its launcher, which a launch would else do
     return compiled
@@ -155,10 +159,31 @@ class TritonKernel(Kernel[S]):
     alignment = VECTOR_BYTES
     capturable = True
 
+    @classmethod
+    def decline(cls, setup: Setup[Any]) -> str | None:
+        machine = machine_of(setup.driver)
+        return (
+            cls._decline(setup) if machine.shared else f"it has no tiles for {machine.architecture}"
+        )
+
+    @classmethod
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        return None
+
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)
-        self.machine = machine_of(self.device)
+        self.machine = machine_of(setup.driver)
         self.nothing = torch.empty(VECTOR_BYTES, device=self.device)  # for pointers left unused
+
+    def compile(self, kernel: Any, constants: Any, **types: Signature) -> Program:
+        """The kernel's last argument, `S`, is `constants`, a frozen dataclass.
+
+        Arguments that `types` does not name are int32.
+        """
+        if not INTERPRETED:
+            signature = tuple(types.get(name, INT) for name in kernel.arg_names[:-1])
+            kernel = _load(self.device, self.machine, kernel, signature, constants)
+        return Program(self.device, kernel, constants)
 
     def floats(self, tensor: Tensor | None, axes: int = 1) -> tuple[Any, ...]:
         """(pointer, dtype code, every stride), for `load_floats`."""
@@ -175,11 +200,12 @@ class TritonKernel(Kernel[S]):
 
 def unreadable(setup: Setup[Any]) -> str | None:
     """Why Triton cannot load one of the cache's parts on this device, if it cannot."""
+    machine = machine_of(setup.driver)
     for part in setup.parts.values():
-        if part.dtype not in TYPE_NAMES:
-            return f"it has no conversion for {part.dtype}"
-        if part.dtype == torch.float8_e4m3fn and machine_of(setup.driver.device).capability < 89:
-            return f"{part.dtype} needs compute capability 8.9"
+        if part.dtype in QUANTISED and part.dtype not in machine.fp8:
+            return f"it has no conversion for {part.dtype} on {machine.architecture}"
+        if part.dtype == torch.float8_e4m3fnuz and INTERPRETED and RELEASE < (3, 9):
+            return f"Triton's interpreter reads {part.dtype} from release 3.9"
     return None
 
 

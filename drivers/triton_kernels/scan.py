@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hal.plugins import Cache, ScanCall, ScanSpec, Setup
 
-from .machine import machine_of
+from ..gpu import machine_of
 from .program import ROWS, Signature, TritonKernel, cdiv, floats_type, padded, view, view_type
 from .scan_language import Shape
 
@@ -34,8 +34,8 @@ class TritonScan(TritonKernel[ScanSpec]):
     specs = (ScanSpec,)
 
     @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
-        machine = machine_of(setup.driver.device)
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        machine = machine_of(setup.driver)
         if (keys := setup.spec.scan.key_dim) > MOST_KEYS:
             return f"the state is {keys} keys wide, and it takes at most {MOST_KEYS}"
         ring, drafts = setup.parts["ring_gates"].shape[-1], setup.limits.drafts
@@ -67,7 +67,8 @@ class TritonScan(TritonKernel[ScanSpec]):
             ring=self.setup.parts["ring_gates"].shape[-1],
             **Variant(False, 0, False)._asdict(),
             wide=dtype != torch.bfloat16,
-            precision="tf32" if dtype == torch.float16 else "ieee",
+            precision="tf32" if dtype == torch.float16 and self.machine.nvidia else "ieee",
+            nvidia=self.machine.nvidia,
             **more,
         )
 

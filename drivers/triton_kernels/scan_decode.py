@@ -31,7 +31,6 @@ from .language import (
     silu,
     steps,
 )
-from .program import Program
 from .scan import TritonScan, variant_of
 from .scan_language import (
     Shape,
@@ -140,7 +139,7 @@ def scan_decode(
         y *= S.scale
         if S.gated:
             gate = tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0)
-            y *= silu(gate.to(tl.float32))
+            y *= silu(gate.to(tl.float32), S.nvidia)
         target = out[0] + token_at * out[1] + head * out[2] + column
         tl.store(target, narrow(y, out[0].dtype.element_ty), written)
         if not S.bare:
@@ -159,12 +158,12 @@ class TritonScanDecode(TritonScan):
         short, types = self.setup.limits.short, self.types(caches)
         self._programs, self._per_row = {}, {}
         for single in {True, short == 1}:
-            found = tiles.scan_decode(self.spec.scan, self.setup.dtype, single)
+            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, single)
             sizes = self.constants(Constants, short=short, single=single, **found._asdict())
             self._per_row[single] = sizes.heads * sizes.slices
             for variant in self.variants(caches):
                 own = replace(sizes, **variant._asdict())
-                self._programs[single, variant] = Program(self.device, scan_decode, own, **types)
+                self._programs[single, variant] = self.compile(scan_decode, own, **types)
 
     def plan(self, rows: Rows) -> tuple[bool, int, Any]:
         single = rows.max_new == 1

@@ -39,6 +39,7 @@ class Shape:
     # bfloat16 in a bfloat16 model, and otherwise float32, at this precision.
     wide: bool
     precision: str
+    nvidia: bool
 
 
 @inline

@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 
 from . import tiles
-from .program import Program, cdiv, pointer
+from .program import cdiv, pointer
 from .scan import TritonScan, variant_of
 from .scan_prefill_kernel import Constants, prepare, scan_prefill, summarise
 
@@ -62,12 +62,12 @@ class TritonScanPrefill(TritonScan):
         for few, sizes in self._sizes.items():
             if sizes.selective:
                 own = replace(sizes, warps=sizes.chunk // 16, stages=1)
-                self._prepare[few] = Program(self.device, prepare, own, **types)
+                self._prepare[few] = self.compile(prepare, own, **types)
             for variant in self.variants(caches):
                 own = replace(sizes, **variant._asdict())
-                self._scan[few, variant] = Program(self.device, scan_prefill, own, **types)
+                self._scan[few, variant] = self.compile(scan_prefill, own, **types)
                 if few and self._cuts and not variant.gated:
-                    self._summarise[variant] = Program(self.device, summarise, own, **types)
+                    self._summarise[variant] = self.compile(summarise, own, **types)
 
     def plan(self, rows: Rows) -> Plan:
         span, few = WHOLE, False

@@ -269,7 +269,7 @@ def scan_prefill(
         if S.scale != 1:
             y *= S.scale
         if S.gated:
-            y *= silu(_load(gates, low, first, S.values, S.value_block, S).to(tl.float32))
+            y *= silu(_load(gates, low, first, S.values, S.value_block, S).to(tl.float32), S.nvidia)
         y = narrow(y, out[0].dtype.element_ty)
         if S.descriptors:
             outs[0].store([low, first], y)

@@ -6,7 +6,7 @@ import torch
 
 from hal.plugins import ScanShape
 
-from .machine import Machine
+from ..machine import Machine
 from .program import padded
 
 
@@ -32,10 +32,12 @@ def attention(
     for entry in (table if itemsize < 4 else []) + ATTENTION_SMALL:
         found = AttentionTiles(*entry)
         found = found._replace(pairs=min(found.pairs, padded(pairs or found.pairs)))
+        if not machine.nvidia:  # a wavefront is two warps wide, and loads are staged in registers
+            found = found._replace(warps=4, stages=min(found.stages, 2))
         held = found.pairs * (key_dim + found.keys) + found.stages * found.keys * (
             key_dim + value_dim
         )
-        registers = found.pairs * value_dim // (32 * found.warps)
+        registers = found.pairs * value_dim // (found.warps * (32 if machine.nvidia else 64))
         if held * itemsize + 2048 <= machine.shared and registers <= ACCUMULATOR_REGISTERS:
             return found
     return None
@@ -60,18 +62,24 @@ class PrefillTiles(NamedTuple):
     descriptors: bool = False
 
 
+def _has_matrix_unit(machine: Machine, dtype: torch.dtype) -> bool:
+    """For the scans, whose operands in a float16 model are TF32."""
+    return dtype == torch.bfloat16 or (dtype == torch.float16 and machine.nvidia)
+
+
 def scan_prefill(machine: Machine, shape: ScanShape, dtype: torch.dtype, few: bool) -> PrefillTiles:
     """With `few` programs each has a processor to itself, and hides latency by deep loads alone."""
     keys = shape.key_dim
-    if dtype == torch.float32:
+    if not _has_matrix_unit(machine, dtype):
         return PrefillTiles(32, 32 if keys <= 64 else 16, 4, 1)
     if dtype == torch.float16:
         return PrefillTiles(64 if keys <= 128 else 32, 32 if keys <= 128 else 16, 4, 2)
+    stages = 3 if machine.nvidia else 2
     if keys > 128:
-        return PrefillTiles(64, 16, 4, 3)
-    if few and machine.capability == 90 and keys % 8 == 0 and shape.value_dim % 8 == 0:
+        return PrefillTiles(64, 16, 4, stages)
+    if few and machine.architecture == "sm_90" and keys % 8 == 0 and shape.value_dim % 8 == 0:
         return PrefillTiles(64, 64, 4, 3, descriptors=True)
-    return PrefillTiles(64, 32, 4, 3)
+    return PrefillTiles(64, 32, 4, stages)
 
 
 class DecodeTiles(NamedTuple):
@@ -80,9 +88,11 @@ class DecodeTiles(NamedTuple):
     warps: int
 
 
-def scan_decode(shape: ScanShape, dtype: torch.dtype, single: bool) -> DecodeTiles:
+def scan_decode(
+    machine: Machine, shape: ScanShape, dtype: torch.dtype, single: bool
+) -> DecodeTiles:
     """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
-    if dtype == torch.float32:
+    if not _has_matrix_unit(machine, dtype):
         return DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
     if shape.key_dim > 128:
         return DecodeTiles(64, 16, 2)

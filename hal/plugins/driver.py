@@ -60,6 +60,11 @@ class Driver(ABC):
     def emulated(self) -> bool:
         return self.device.type != self.device_type
 
+    @property
+    def fp8_dtype(self) -> torch.dtype | None:
+        """The 8-bit float to give as `cache_dtype` on this device; None if it converts none."""
+        return torch.float8_e4m3fn if self.device_type == "cpu" else None
+
     @abstractmethod
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
         """Its kernels, best first."""

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
+SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
 KERNELS = (
     "attend combine conv gather merge prepare scan_decode scan_prefill summarise tabulate write"
 )
 
 
-@pytest.mark.parametrize(("capability", "shared_kib"), [(90, 227), (86, 99)])
-def test_model_sized_kernels_compile_and_fit(python, capability, shared_kib):
-    script = Path(__file__).with_name("compile_kernels.py")
-    printed = python(script, capability, shared_kib, TRITON_INTERPRET=None)
-    assert sorted(set(printed.split())) == KERNELS.split()
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_model_sized_kernels_compile_and_fit(python, target):
+    *lines, _ = python(SCRIPT, "--models", "--target", target, TRITON_INTERPRET=None).splitlines()
+    assert sorted({line.split()[7] for line in lines}) == KERNELS.split()

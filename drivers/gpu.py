@@ -1,0 +1,93 @@
+"""What the `cuda` and `rocm` drivers share: torch calls both kinds of GPU "cuda"."""
+
+import os
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+import hal
+from hal.plugins import Kernel
+
+from . import torch_kernels
+from .machine import Machine
+
+NO_TRITON = "Triton is not installed: install hal with the extra [triton]"
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+class TritonDriver(hal.Driver):
+    """Our Triton kernels, on the GPU or in Triton's interpreter, and plain torch behind them."""
+
+    device_type = "cuda"
+
+    @classmethod
+    def unavailable(cls) -> str | None:
+        if not torch.cuda.device_count():  # unlike is_available, this leaves fork usable
+            return "no GPU is visible"
+        if _interpreting():
+            return "TRITON_INTERPRET is set, so kernels would not run on the GPU"
+        return None if find_spec("triton") else NO_TRITON
+
+    @classmethod
+    def cannot_emulate(cls) -> str | None:
+        if not find_spec("triton"):
+            return NO_TRITON
+        if not _interpreting():
+            return "set TRITON_INTERPRET=1"
+        loaded = sys.modules.get("triton.language")
+        if loaded and type(loaded.sum).__name__ != "InterpretedFunction":
+            return "Triton was imported before TRITON_INTERPRET was set"
+        return None
+
+    def __init__(self, device: torch.device) -> None:
+        properties = None
+        if device.type == "cuda":
+            count = torch.cuda.device_count()
+            index = torch.cuda.current_device() if device.index is None else device.index
+            if index >= count:
+                raise hal.HalError(f"there is no {device}: this machine has {count} GPUs")
+            device = torch.device("cuda", index)
+            properties = torch.cuda.get_device_properties(device)
+        super().__init__(device)
+        self._machine = self._describe(properties)
+
+    @abstractmethod
+    def _describe(self, properties: Any) -> Machine:
+        """The GPU with these properties, or given None, the one to emulate."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()} for {self._machine.architecture}"
+
+    @property
+    def fp8_dtype(self) -> torch.dtype | None:
+        return next(iter(self._machine.fp8), None)
+
+    def kernels(self) -> Sequence[type[Kernel[Any]]]:
+        from .triton_kernels import KERNELS  # loads Triton, which listing drivers must not
+
+        return KERNELS
+
+    def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
+        return torch_kernels.KERNELS
+
+    def capturing(self) -> bool:
+        return not self.emulated and torch.cuda.is_current_stream_capturing()
+
+    def record_graph(self, function: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            result = function()
+        return graph.replay, result
+
+
+def machine_of(driver: hal.Driver) -> Machine:
+    if not isinstance(driver, TritonDriver):
+        raise hal.HalError(f"the Triton kernels serve the cuda and rocm drivers, not the {driver}")
+    return driver._machine
