@@ -18,7 +18,7 @@ for file in forks rows; do
     done
 done
 for layer in mamba2 linear; do
-    check long_rows "$layer" &
+    check sizes "$layer" &
     running+=($!)
 done
 status=0

@@ -156,9 +156,10 @@ class TritonScanDecode(TritonScan):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         short, types = self.setup.limits.short, self.types(caches)
+        ring = self.setup.parts["ring_gates"].shape[-1]
         self._programs, self._per_row = {}, {}
         for single in {True, short == 1}:
-            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, single)
+            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, ring, single)
             sizes = self.constants(Constants, short=short, single=single, **found._asdict())
             self._per_row[single] = sizes.heads * sizes.slices
             for variant in self.variants(caches):

@@ -89,15 +89,17 @@ class DecodeTiles(NamedTuple):
 
 
 def scan_decode(
-    machine: Machine, shape: ScanShape, dtype: torch.dtype, single: bool
+    machine: Machine, shape: ScanShape, dtype: torch.dtype, ring: int, single: bool
 ) -> DecodeTiles:
     """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
     if not _has_matrix_unit(machine, dtype):
-        return DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
-    if shape.key_dim > 128:
-        return DecodeTiles(64, 16, 2)
-    if shape.key_major and single:
-        return DecodeTiles(32, 32, 4)
-    if shape.key_major or shape.key_dim <= 64:
-        return DecodeTiles(128, 32, 2)
-    return DecodeTiles(64, 16, 2 if single else 1)
+        found = DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
+    elif shape.key_dim > 128:
+        found = DecodeTiles(64, 16, 2)
+    elif shape.key_major and single:
+        found = DecodeTiles(32, 32, 4)
+    elif shape.key_major or shape.key_dim <= 64:
+        found = DecodeTiles(128, 32, 2)
+    else:
+        found = DecodeTiles(64, 16, 2 if single else 1)
+    return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers

@@ -1,4 +1,4 @@
-"""Rows long enough, on few enough heads, for a driver to cut them up or change its tiles."""
+"""Sizes that may change a driver's tiles or cut its rows: long rows, few heads, many drafts."""
 
 import pytest
 import torch
@@ -58,3 +58,19 @@ def test_one_key_broadcast_over_a_long_row(driver, dtype):
         for x in (k, k.contiguous())
     )
     assert_same_bits(broadcast, dense, "the output")
+
+
+@pytest.mark.parametrize("name", ["mamba2", "linear"])
+def test_seven_drafts_wrap_their_ring(open_rig, name):
+    rig = open_rig(layers={name: CATALOGUE[name]}, limits=hal.Limits(2, 64, 256, drafts=7))
+    a, b = rig.sequence(3), rig.sequence(11)
+    for turn in range(9):
+        rig.run(Row(a, 8, drafts=7), Row(b, 1))
+        a.withdraw(turn % 8)
+        rig.run(Row(b, 1))
+
+
+def test_seven_drafts_add_at_most_a_fifth_to_a_slot(driver, dtype):
+    spec = hal.Mamba2(heads=128, head_dim=64, state_size=128, groups=8)
+    parts = driver.layout(spec, hal.Limits(1, 8, 8, drafts=7), dtype)
+    assert sum(part.bytes for part in parts.values()) <= 1.2 * 128 * 64 * 128 * 4
