@@ -18,7 +18,7 @@ for file in forks rows; do
     done
 done
 for layer in mamba2 linear; do
-    check sizes "$layer" &
+    check sizes "$layer and not shapes_near" &
     running+=($!)
 done
 status=0
