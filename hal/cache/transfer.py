@@ -1,4 +1,4 @@
-"""A sequence's caches in one form for every driver and page size; docs/reference.md has it."""
+"""A sequence's caches in one form for every driver and page size; docs/transfer.md has it."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from hal import checking
 from hal.cache.groups import Group, Layer, window_of
+from hal.cache.signature import Signature
 from hal.errors import HalError, require_int
 from hal.fields import Array, as_ints, first_repeat, for_group, on_host, require_range
 from hal.ops.base import Part, StateSpec
 from hal.tensors import as_bits, to_device
 
 FORMAT = 1
+_HEADER = ("format", "length", "model")
 
 
 class _Place(NamedTuple):
@@ -36,10 +38,12 @@ class Transfer:
         self, groups: Mapping[str, Group], context: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._groups, self._context, self._dtype, self._device = groups, context, dtype, device
+        self._signature = Signature(groups, dtype)
 
     def export(self, length: int, pages: Any, slot: Any) -> dict[str, Tensor]:
         length = require_int("length", length, 0, self._context)
         data = {"format": torch.tensor(FORMAT), "length": torch.tensor(length)}
+        data["model"] = self._signature.tensor()
         for place in self._places(length, pages, slot):
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
@@ -47,21 +51,22 @@ class Transfer:
                 data[place.key] = spec._export(place.slot_parts(), length)
             else:
                 data[place.key] = as_bits(cache[place.part])[place.cells].view(place.form.dtype)
-        return data
+        # Indexing keeps the axis order of an engine's own tensors, and safetensors takes one order.
+        return {key: tensor.contiguous() for key, tensor in data.items()}
 
     def restore(self, data: Mapping[str, Tensor], pages: Any, slot: Any) -> None:
         if not isinstance(data, Mapping):
             raise HalError(f"data must be a dict from export_sequence, not {data!r:.80}")
         if (version := _number(data, "format")) != FORMAT:
             raise HalError(f"the sequence has format {version}, and this hal reads {FORMAT}")
+        self._signature.check(_tensor(data, "model"))
         length = require_int("length", _number(data, "length"), 0, self._context)
         places = list(self._places(length, pages, slot))
-        if extra := set(data) - {"format", "length", *(place.key for place in places)}:
-            raise HalError(f"the sequence holds {sorted(extra)!r:.200}, which no layer here has")
+        if extra := set(data) - {*_HEADER, *(place.key for place in places)}:
+            names = sorted(extra, key=str)
+            raise HalError(f"the sequence holds {names!r:.200}, which no layer here has")
         for key, form, *_ in places:
-            found = data.get(key)
-            if not isinstance(found, Tensor):
-                raise HalError(f"the sequence lacks the tensor {key!r}")
+            found = _tensor(data, key)
             if (found.shape, found.dtype) != (form.shape, form.dtype):
                 raise HalError(
                     f"{key!r} is {found.dtype} {list(found.shape)}, and must be "
@@ -140,8 +145,17 @@ def _check_pages(group: Group, pages: Array, distinct: bool) -> None:
         raise HalError(f"page {pages[twice[0]]} of {group.name!r} is named twice")
 
 
-def _number(data: Mapping[str, Tensor], key: str) -> int:
+def _tensor(data: Mapping[str, Tensor], key: str) -> Tensor:
     value = data.get(key)
-    if not isinstance(value, Tensor) or value.numel() != 1 or value.is_floating_point():
+    if not isinstance(value, Tensor):
+        raise HalError(f"the sequence lacks the tensor {key!r}")
+    if value.is_meta or value.is_nested or value.layout != torch.strided:
+        raise HalError(f"{key!r} must be a dense tensor that holds its values")
+    return value
+
+
+def _number(data: Mapping[str, Tensor], key: str) -> int:
+    value = _tensor(data, key)
+    if value.numel() != 1 or value.is_floating_point() or value.is_complex():
         raise HalError(f"the sequence lacks the integer tensor {key!r}")
     return int(value)

@@ -111,7 +111,7 @@ def test_an_export_has_one_form_and_owns_its_memory(open_rig):
     rig = open_rig(*HYBRID)
     data = rig.export(rig.sequence(9))
     tensors = {key: value for key, value in data.items() if "/" in key}
-    assert data.keys() - tensors.keys() == {"format", "length"}
+    assert data.keys() - tensors.keys() == {"format", "length", "model"}
     assert {key: tuple(tensor.shape) for key, tensor in tensors.items()} == {
         "attention/k": (9, 2, 32),
         "attention/v": (9, 2, 32),
