@@ -60,7 +60,7 @@ def arrange(
     shared: Mapping[str, str],
     regrouped: Mapping[str, Sequence[str]],
     page_size: ByGroup[int] | None,
-    layout: Callable[[Spec, int], dict[str, Part]],
+    layout: Callable[[Spec, int | None], dict[str, Part]],
 ) -> tuple[dict[str, Layer], dict[str, Group]]:
     if not isinstance(specs, Mapping) or not specs:
         raise HalError(f"layers must be a dict from names to specs, not {specs!r:.80}")
@@ -90,9 +90,10 @@ def arrange(
 
     for group in groups.values():
         size = for_group("page_size", page_size, group.name, groups)
-        size = DEFAULT_PAGE_SIZE if size is None else require_int("page_size", size)
+        size = None if size is None else require_int("page_size", size)
         if group.paged:
-            group.page_size = size
+            # The default is the driver's, which it states as the first axis of a page.
+            group.page_size = size or _first(layout(group.layers[0].spec, None)).shape[0]
             windows = [window_of(layer.spec) for layer in group.layers]
             group.window = None if None in windows else max(w for w in windows if w)
         for layer in group.layers:
@@ -115,6 +116,10 @@ def find_layer(layers: Mapping[str, Layer], name: str) -> Layer:
 
 def window_of(spec: Spec) -> int | None:
     return spec._window if isinstance(spec, PagedSpec) else None
+
+
+def _first(parts: dict[str, Part]) -> Part:
+    return next(iter(parts.values()))
 
 
 def _default_group(spec: Spec) -> str:
