@@ -1,6 +1,7 @@
 """KV caches, state caches and sequence-mixer kernels behind one interface, for any chip."""
 
 from hal.batch import Batch
+from hal.cache.plan import CachePlan, plan_cache
 from hal.errors import HalError
 from hal.limits import Bucket, Limits
 from hal.ops.attention import Attention
@@ -19,6 +20,7 @@ __all__ = [
     "Attention",
     "Batch",
     "Bucket",
+    "CachePlan",
     "CausalConv",
     "Driver",
     "HalError",
@@ -32,5 +34,6 @@ __all__ = [
     "Spec",
     "Step",
     "drivers",
+    "plan_cache",
     "select",
 ]

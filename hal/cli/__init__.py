@@ -7,6 +7,7 @@ import typer
 from hal.cli.bench import bench
 from hal.cli.drivers import drivers
 from hal.cli.generate import generate
+from hal.cli.plan import plan
 from hal.cli.text import printable
 from hal.errors import HalError
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in generate, drivers, bench:
+for command in generate, plan, drivers, bench:
     app.command()(command)
 
 

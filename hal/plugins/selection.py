@@ -39,6 +39,15 @@ def select(name: str | None = None, *, device: str | torch.device | None = None)
     return driver(torch.device("cpu") if place.type == "cpu" else place)
 
 
+def for_layout(name: str | None) -> Driver:
+    """The driver that `select` would choose, made without its chip, and good only for `layout`."""
+    name, ranked = name or os.environ.get("HAL_DRIVER"), _ranked()
+    driver, reason = _find(name, ranked) if name else (_best(None, ranked), None)
+    if driver is None:
+        raise HalError(f"driver {name!r} is not available: {reason}")
+    return driver(torch.device("cpu"))
+
+
 Ranked = list[tuple[Offer, str | None]]
 
 
@@ -55,11 +64,15 @@ def _ranked() -> Ranked:
     return [(offer, reason(offer)) for offer in sorted(offers(), key=order)]
 
 
-def _named(name: str, place: torch.device | None, ranked: Ranked) -> type[Driver]:
+def _find(name: str, ranked: Ranked) -> tuple[type[Driver] | None, str | None]:
     found = [(offer.driver, reason) for offer, reason in ranked if offer.name == name]
     if not found:
         raise HalError(f"no driver is named {name!r}; there are {[o.name for o, _ in ranked]}")
-    driver, reason = found[0]
+    return found[0]
+
+
+def _named(name: str, place: torch.device | None, ranked: Ranked) -> type[Driver]:
+    driver, reason = _find(name, ranked)
     if driver and place and place.type != driver.device_type:
         if place.type != "cpu":
             raise HalError(f"driver {name!r} runs on {driver.device_type}, not on {place}")

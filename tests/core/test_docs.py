@@ -11,6 +11,8 @@ PAGES = [
     "docs/adopting.md",
     "docs/architecture.md",
     "docs/contract.md",
+    "docs/planner.md",
+    "docs/transfer.md",
     pytest.param("docs/generate.md", marks=pytest.mark.hub),
 ]
 

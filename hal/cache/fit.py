@@ -1,0 +1,71 @@
+"""How many sequences of what length a budget holds, by the arithmetic that `open` uses."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from hal.cache.budget import Alignment, count_units, lay_out, most_units
+from hal.cache.groups import Group
+from hal.errors import INT32_MAX, HalError
+
+
+@dataclass(frozen=True)
+class Fit:
+    groups: Mapping[str, Group]
+    align: Alignment
+    drafts: int
+
+    @property
+    def widest(self) -> Group | None:
+        """The paged group that reaches furthest back. It gets the memory that is left over."""
+        paged = [group for group in self.groups.values() if group.paged]
+        return max(paged, key=lambda group: group.window or math.inf, default=None)
+
+    def units(self, group: Group, context: int) -> int:
+        """The most pages or slots that one sequence holds while it decodes."""
+        if not group.paged:
+            return 1
+        pages = -(-context // group.page_size)
+        if group.window is None:
+            return pages
+        # A step reaches window + drafts tokens, of which the first may end a page.
+        return min(pages, 1 - (1 - group.window - self.drafts) // group.page_size)
+
+    def counts(self, sequences: int, context: int, memory: int | None = None) -> dict[str, int]:
+        pages = self._wanted(sequences, context)
+        if memory is not None and self.widest:
+            del pages[self.widest.name]
+        return count_units(self.groups, sequences, pages, sequences, memory, self.align)
+
+    def require(self, memory: int, sequences: int, context: int) -> None:
+        least = lay_out(self.groups, self.counts(sequences, context), self.align).allocation
+        if least > memory:
+            load = f"{sequences} sequence{'s' * (sequences > 1)}"
+            if self.widest:
+                load += f" of {context} token{'s' * (context > 1)}"
+            longest = self.longest(memory, sequences, context)
+            raise HalError(
+                f"memory is {memory} bytes, and the least is {least} "
+                f"({-(-least * 10 // 2**20) / 10} MiB), for {load}"
+                + (f"; a context of {longest} would fit" if longest else "")
+            )
+
+    def longest(self, memory: int, sequences: int, most: int) -> int:
+        return _largest(most, lambda context: self._fits(memory, sequences, context))
+
+    def most_sequences(self, memory: int, context: int) -> int:
+        return _largest(INT32_MAX, lambda sequences: self._fits(memory, sequences, context))
+
+    def _wanted(self, sequences: int, context: int) -> dict[str, int]:
+        return {name: sequences * self.units(group, context) for name, group in self.groups.items()}
+
+    def _fits(self, memory: int, sequences: int, context: int) -> bool:
+        counts = self._wanted(sequences, context)
+        addressable = all(counts[name] <= most_units(g) for name, g in self.groups.items())
+        return addressable and lay_out(self.groups, counts, self.align).allocation <= memory
+
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    """The largest number up to `most` that fits, or 0."""
+    return bisect_left(range(1, most + 1), True, key=lambda number: not fits(number))

@@ -1,0 +1,69 @@
+"""The reader against transformers, which builds its own model from the same file."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+import torch
+from planner_configs import UNSERVED, config
+
+import hal
+from hal.engines.families import FAMILIES
+from hal.engines.mixers import Model
+
+transformers = pytest.importorskip("transformers")
+
+
+def built(folder, name):
+    """The plan and the model, after checking that transformers' rewrite of the file reads alike."""
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {name}")
+    (folder / "config.json").write_text(json.dumps(config(name, pad_token_id=None)))
+    plan = hal.plan_cache(folder)
+    theirs = transformers.AutoConfig.from_pretrained(folder)
+    theirs.save_pretrained(folder)
+    assert hal.plan_cache(folder).layers == plan.layers
+    with torch.device("meta"):
+        return plan, transformers.AutoModelForCausalLM.from_config(theirs)
+
+
+def spelt_out(spec):
+    fields = asdict(spec) | {"kind": type(spec)}
+    if hasattr(spec, "softmax_scale"):
+        fields["scale"] = pytest.approx(spec.softmax_scale)
+    return fields
+
+
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma3"}))
+def test_the_specs_are_those_that_the_engine_takes_from_the_modules(tmp_path, name):
+    plan, module = built(tmp_path, name)
+    theirs = Model(module, FAMILIES[name]).layers
+    if name == "nemotron_h" and theirs["0.ssm"].dt_limit[0]:
+        pytest.skip("this transformers takes time_step_min for the step's limit")
+    assert {n: spelt_out(s) for n, s in plan.layers.items()} == {
+        n: spelt_out(s) for n, s in theirs.items()
+    }
+
+
+@pytest.mark.parametrize("name", sorted(UNSERVED - {"glm_moe_dsa"}))
+def test_delta_layers_have_the_modules_convolutions_and_decays(tmp_path, name):
+    plan, module = built(tmp_path, name)
+    for index, layer in enumerate(module.model.layers):
+        taps = [m.weight for m in layer.modules() if isinstance(m, torch.nn.Conv1d)]
+        assert (f"{index}.delta" in plan.layers) == bool(taps)
+        if taps:
+            conv, delta = plan.layers[f"{index}.conv"], plan.layers[f"{index}.delta"]
+            assert conv == hal.CausalConv(sum(map(len, taps)), taps[0].shape[-1])
+            [bias] = [p for key, p in layer.named_parameters() if key.endswith("dt_bias")]
+            assert bias.numel() == delta.heads * (delta.key_dim if delta.per_channel else 1)
+
+
+def test_gemma_4_keeps_keys_where_the_modules_project_them(tmp_path):
+    plan, module = built(tmp_path, "gemma4_text")
+    assert plan.options["shared"] == {"2.attn": "0.attn", "3.attn": "1.attn"}
+    for spec, layer in zip(plan.layers.values(), module.model.layers, strict=True):
+        theirs = layer.self_attn
+        assert (spec.head_dim, spec.scale) == (theirs.head_dim, theirs.scaling)
+        assert spec.window == theirs.sliding_window
+        if not theirs.is_kv_shared_layer:
+            assert spec.kv_heads * spec.head_dim == theirs.k_proj.out_features
