@@ -34,6 +34,12 @@ class Fit:
 
     def counts(self, sequences: int, context: int, memory: int | None = None) -> dict[str, int]:
         pages = self._wanted(sequences, context)
+        for name, group in self.groups.items():
+            if pages[name] > most_units(group):
+                raise HalError(
+                    f"{sequences} sequences of {context} tokens need {pages[name]} {group.unit}s "
+                    f"in {name!r}, and a group has at most {most_units(group)}"
+                )
         if memory is not None and self.widest:
             del pages[self.widest.name]
         return count_units(self.groups, sequences, pages, sequences, memory, self.align)

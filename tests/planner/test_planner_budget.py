@@ -158,6 +158,11 @@ def test_a_bad_option_is_named(bad):
         hal.plan_cache(config("llama"), **bad)
 
 
+def test_a_load_beyond_the_addresses_of_a_group_is_refused():
+    with pytest.raises(hal.HalError, match=r"10000000 sequences of 256 tokens need .* at most"):
+        hal.plan_cache(config("llama"), sequences=10**7)
+
+
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     def run(source, *args):
