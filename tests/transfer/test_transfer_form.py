@@ -69,8 +69,9 @@ def data():
 
 def assert_continues(runtime, data, tolerance=1e-5):
     runtime.import_sequence(data, **PLACE)
-    whole = run(opened(), 0, LENGTH + 2)[LENGTH:]
-    torch.testing.assert_close(run(runtime, LENGTH, 2), whole, rtol=0, atol=tolerance)
+    continued = run(runtime, LENGTH, 2)
+    whole = run(runtime, 0, LENGTH + 2)[LENGTH:]
+    torch.testing.assert_close(continued, whole, rtol=0, atol=tolerance)
 
 
 def assert_refused(runtime, data, cause):
@@ -149,8 +150,10 @@ def test_a_damaged_description_is_refused(data, text):
     assert_refused(opened(), data | {"model": model}, "damaged")
 
 
-def test_another_deployment_of_the_model_is_accepted(data, driver):
-    respelt = {
+def test_another_deployment_of_the_model_is_accepted(driver):
+    plain = {"window": replace(LAYERS["window"], cache_dtype=None)}  # not every chip has float8
+    data = exported(opened(plain))
+    respelt = plain | {
         "attn": hal.Attention(2, 1, 8, 8, scale=1 / math.sqrt(8), cache_dtype=torch.float32),
         "mla": replace(LAYERS["mla"], scale=0.25000001),
         "ssm": replace(LAYERS["ssm"], dt_limit=[0, 1e308], state_dtype=torch.float16),
@@ -164,7 +167,7 @@ def test_another_deployment_of_the_model_is_accepted(data, driver):
     again = runtime.export_sequence(LENGTH, **PLACE)
     for key in data.keys() - {"model"}:
         torch.testing.assert_close(again[key].cpu().float(), data[key].float(), atol=2e-3, rtol=0)
-    assert_continues(opened(), again, tolerance=5e-3)
+    assert_continues(opened(plain), again, tolerance=5e-3)
 
 
 def test_torch_and_safetensors_store_it_even_from_an_engines_own_layout():
