@@ -67,8 +67,11 @@ def plan_cache(
     ranks = require_int("tensor_parallel", tensor_parallel)
     context = None if context is None else require_int("context", context, most=MOST_CONTEXT)
     sequences = None if sequences is None else require_int("sequences", sequences)
+    chosen = driver if isinstance(driver, Driver) else for_layout(driver)
     stored = None
-    if cache_dtype is not None:
+    if cache_dtype == "fp8" and chosen.fp8_dtype:
+        stored = chosen.fp8_dtype
+    elif cache_dtype is not None:
         stored = parse_dtype("cache_dtype", cache_dtype, FLOATS + QUANTISED)
     if not isinstance(config, str | os.PathLike | Mapping):
         raise HalError(f"config must be a path, a name on the Hub or a dict, not {config!r:.80}")
@@ -77,7 +80,6 @@ def plan_cache(
     specs, shared = model.layers(ranks, stored)
     stated = model.dtype if dtype is None else parse_dtype("dtype", dtype)
     working = stated or torch.bfloat16
-    chosen = driver if isinstance(driver, Driver) else for_layout(driver)
     most = context or min(model.context or MOST_CONTEXT, MOST_CONTEXT)
     limits = Limits(1, 1 + drafts, most, drafts)
     _, groups = arrange(

@@ -197,3 +197,11 @@ def test_text_from_the_file_stays_text(command):
     code, out, err = command({"model_type": "\x1b]0;[red]\x07\n\u202e"})
     assert (code, out) == (1, "")
     assert r"'\x1b]0;[red]\x07\n\u202e' is unknown" in err and err[:-1].isprintable()
+
+
+@pytest.mark.parametrize(
+    ("driver", "stored"), [("rocm", torch.float8_e4m3fnuz), ("cuda", torch.float8_e4m3fn)]
+)
+def test_fp8_means_the_drivers_own_encoding(driver, stored):
+    plan = hal.plan_cache(config("llama"), driver=driver, cache_dtype="fp8")
+    assert {spec.cache_dtype for spec in plan.layers.values()} == {stored}
