@@ -200,8 +200,8 @@ def test_text_from_the_file_stays_text(command):
 
 
 @pytest.mark.parametrize(
-    ("driver", "stored"), [("rocm", torch.float8_e4m3fnuz), ("cuda", torch.float8_e4m3fn)]
+    ("name", "stored"), [("rocm", torch.float8_e4m3fnuz), ("cuda", torch.float8_e4m3fn)]
 )
-def test_fp8_means_the_drivers_own_encoding(driver, stored):
-    plan = hal.plan_cache(config("llama"), driver=driver, cache_dtype="fp8")
+def test_fp8_means_the_drivers_own_encoding(name, stored):
+    plan = hal.plan_cache(config("llama"), driver=name, cache_dtype="fp8")
     assert {spec.cache_dtype for spec in plan.layers.values()} == {stored}
