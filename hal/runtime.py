@@ -48,7 +48,7 @@ class Runtime:
         require_dtype("dtype", dtype)
         self.driver, self.limits, self.dtype = driver, limits, dtype
         self._layers, self._groups = arrange(
-            *(specs, shared, cache_groups, page_size),
+            *(specs, shared, cache_groups, driver.page_size if page_size is None else page_size),
             lambda spec, size: driver.layout(spec, limits, dtype, size),
         )
         if context_chunk is None:
@@ -108,7 +108,13 @@ class Runtime:
 
     def explain(self) -> str:
         """What serves each spec, why each better kernel declined, and where a copy is made."""
-        return explain(self._context, self._services, self._merge)
+        notes = dict.fromkeys(
+            f"{kernel.name} {kernel.note}"
+            for service in self._services
+            for kernel in service.choice.all
+            if kernel.note
+        )
+        return "\n".join([explain(self._context, self._services, self._merge), *notes])
 
     def bind(self, caches: Mapping[str, Cache]) -> None:
         """Use the engine's tensors, by layer and part, as `Driver.layout` describes them.

@@ -81,6 +81,16 @@ class Rows:
         """These entries of these rows' page tables, broadcast. Each must be in its row's reach."""
         return np.asarray(self._lane.host[self.keys[rows] + entries], np.int64)
 
+    def upload(self, values: Array) -> Tensor:
+        """An int32 copy on the device, sent with the step's tables. Ask for it while planning.
+
+        It takes its size, rounded up to 4, of the kernel's `metadata`. With a bucket its address
+        is fixed, as long as the bucket fixes the size of every upload.
+        """
+        at = self._lane.reserve(values.size)
+        self._lane.host[at : at + values.size] = values.ravel()
+        return self._lane.device[at : at + values.size].view(values.shape)
+
     def derive(self, start: Array, new: Array, past: Array, keys: Array) -> Rows:
         """Other attention rows in the same step, for a kernel built from kernels."""
         return Rows(self._lane, start, new, past, keys=keys)

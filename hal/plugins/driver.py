@@ -31,6 +31,8 @@ class Driver(ABC):
     priority: ClassVar[int]
     """Of the available drivers, the highest is selected."""
     device_type: ClassVar[str]
+    page_size: ClassVar[int] = DEFAULT_PAGE_SIZE
+    """Tokens in a page, unless the engine asks for another size."""
     aligns_every_part: ClassVar[bool] = False
     """Whether `align=` applies to each part of each layer, and not only to the pool."""
 
@@ -97,7 +99,7 @@ class Driver(ABC):
         check_spec(spec)
         check_limits(limits)
         require_dtype("dtype", dtype)
-        size = DEFAULT_PAGE_SIZE if page_size is None else require_int("page_size", page_size)
+        size = self.page_size if page_size is None else require_int("page_size", page_size)
         parts = spec._parts(limits, dtype, size)
         if isinstance(spec, StateSpec) and checking.enabled():
             parts[checking.SPAN] = checking.SPAN_PART
@@ -123,7 +125,7 @@ class Driver(ABC):
         """Pick kernels, reserve workspace, allocate and compile.
 
         Args:
-            page_size: Tokens in a page, by default 16.
+            page_size: Tokens in a page, by default the driver's `page_size`.
             num_pages, num_slots, memory: How much cache to allocate. Slots default to
                 `limits.rows`, and pages get the rest of `memory`. With none of the three, the
                 engine allocates and calls `Runtime.bind`.

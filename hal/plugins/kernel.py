@@ -61,6 +61,8 @@ class Kernel(ABC, Generic[S]):
     """Bytes of scratch. Kernels share it, so it holds anything when `run` starts."""
     metadata = 0
     """Ints of the tables that it derives in one step."""
+    note: str | None = None
+    """A line for `Runtime.explain`, such as a slower path that the bound caches force."""
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:

@@ -1,5 +1,6 @@
 """MLA for every driver, built from four small kernels: absorbed, ragged, gather and merge."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,9 @@ class AbsorbedDecode(Kernel[LatentAttention]):
         self._scratch = Scratch(q=form, out=form)
         self.workspace = self._scratch.bytes + self._attend.workspace
         self.alignment, self.capturable = self._attend.alignment, self._attend.capturable
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        self.capturable = self._attend.capturable  # which was bound first, and may have changed
 
     def plan(self, rows: Rows) -> tuple[Any, bool]:
         return self._attend.plan(rows), rows.bucket is not None
