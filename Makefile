@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Without CANN, torch_npu breaks `import torch`, so it gets an environment of its own.
+ASCEND := .venv-ascend
 
-.PHONY: demo test format
+.PHONY: demo test test-ascend format
 
 demo: $(INSTALLED)
 	$(BIN)/hal generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
@@ -14,6 +16,10 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
+test-ascend: $(ASCEND)/installed
+	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/placeholders $(ASCEND)/bin/pytest -q \
+		--driver ascend --model-sized tests/contract tests/ascend $(PYTEST_ARGS)
+
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
@@ -21,4 +27,11 @@ format: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py
+	$(PYTHON) -m venv $(ASCEND)
+	$(ASCEND)/bin/pip install --quiet --editable '.[ascend,transformers]' \
+		torch==2.13.0 torch-npu==2.13.0 hypothesis pytest
+	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/placeholders
 	touch $@

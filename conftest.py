@@ -1,6 +1,7 @@
 """The device matrix: which drivers and dtypes the tests run on, and why any is skipped."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -13,12 +14,25 @@ torch.set_num_threads(1)  # a second thread on a busy core costs ten times what 
 import hal  # noqa: E402
 
 DTYPES = ["float32", "bfloat16", "float16"]
+# The contract's plain layers that a driver has no kernels of its own for.
+LEFT_TO_TORCH = {"ascend": ("window", "conv", "mamba2", "mamba2-odd", "linear")}
 
 
 def pytest_addoption(parser):
     parser.addoption("--driver", action="append", help="test only this driver; may be repeated")
     parser.addoption("--all-dtypes", action="store_true", help="on emulated drivers too")
     parser.addoption("--offline", action="store_true", help="skip tests that download a model")
+    parser.addoption(
+        "--model-sized",
+        action="store_true",
+        help="give the contract's plain layers the head sizes of real models, and prefer bfloat16",
+    )
+
+
+def pytest_configure(config):
+    if "ascend" in (config.getoption("driver") or ()):
+        sys.path.insert(0, str(config.rootpath / "tests"))
+        config.pluginmanager.import_plugin("ascend.plugin")
 
 
 def pytest_generate_tests(metafunc):
@@ -33,11 +47,12 @@ def available(name):
 
 def pytest_collection_modifyitems(config, items):
     on_device = {status.name for status in hal.drivers() if status.available}
+    usual = "bfloat16" if config.getoption("model_sized") else "float32"
     kept, dropped = [], []
     for item in items:
         params = getattr(item, "callspec", None) and item.callspec.params
         name, dtype = (params.get(key) if params else None for key in ("driver", "dtype"))
-        slow = name and name not in on_device and dtype in DTYPES[1:]
+        slow = name and name not in on_device and dtype in DTYPES and dtype != usual
         wanted = config.getoption("all_dtypes") or item.get_closest_marker("every_dtype")
         (dropped if slow and not wanted else kept).append(item)
         if item.get_closest_marker("gpu") and not on_device & ({name or "cuda"} - {"cpu"}):
@@ -52,6 +67,11 @@ def pytest_collection_modifyitems(config, items):
 def driver(request):
     """On its own device where there is one, and emulated otherwise."""
     return hal.select(request.param, device=None if available(request.param) else "cpu")
+
+
+@pytest.fixture
+def left_to_torch(driver):
+    return LEFT_TO_TORCH.get(driver.name, ())
 
 
 @pytest.fixture(params=DTYPES)

@@ -30,15 +30,18 @@ def locate(rows: Rows, which: Array, positions: Array, kernel: Kernel[Any]) -> C
 
 
 def read(part: Tensor, cells: Cells, scale: Scale = None) -> Tensor:
-    values = as_bits(part)[cells].view(part.dtype).float()
-    return values if scale is None else values * _number(scale)
+    return restored(as_bits(part)[cells].view(part.dtype), scale)
+
+
+def restored(values: Tensor, scale: Scale) -> Tensor:
+    return values.float() if scale is None else values.float() * _number(scale)
 
 
 def _number(scale: float | Tensor) -> float | Tensor:
     return scale.reshape(()).float() if isinstance(scale, Tensor) else scale
 
 
-def _stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
+def stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     if dtype in QUANTISED:
         values = values.float() if scale is None else values.float() / _number(scale)
         if dtype.is_floating_point:
@@ -69,8 +72,8 @@ class TorchWrite(Kernel[hal.Spec]):
         cells = where // size, where % size
         for name, values in call.values.items():
             part = as_bits(cache[name])
-            stored = _stored(values[source], cache[name].dtype, call.scales[name])
-            part[cells] = stored if call.dense else torch.where(valid.any(), stored, part[cells])
+            bits = stored(values[source], cache[name].dtype, call.scales[name])
+            part[cells] = bits if call.dense else torch.where(valid.any(), bits, part[cells])
 
 
 class TorchGather(Kernel[hal.LatentAttention]):

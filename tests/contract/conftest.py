@@ -7,7 +7,26 @@ import gc
 import pytest
 import torch
 
-from .harness import CATALOGUE, Rig
+import hal
+
+from .harness import CATALOGUE, LIMITS, Rig
+from .harness.catalogue import MODEL_SIZED
+
+
+def pytest_configure(config):
+    if config.getoption("model_sized"):
+        CATALOGUE.update(MODEL_SIZED)
+
+
+def skip_a_missing_float8(driver, spec):
+    """Not every chip has 8-bit floats. Its driver must then refuse them by name."""
+    stored = getattr(spec, "cache_dtype", None)
+    if stored and stored.is_floating_point and stored.itemsize == 1:
+        try:
+            driver.layout(spec, LIMITS, torch.float32)
+        except hal.HalError as refusal:
+            assert f"cannot convert {stored}" in str(refusal)
+            pytest.skip(f"the {driver.name} driver refuses 8-bit floats")
 
 
 @pytest.fixture
@@ -15,7 +34,10 @@ def open_rig(driver, dtype):
     """Opens a rig on layers of the catalogue, by name, or on a dict of other layers."""
 
     def open_rig(*names, layers=None, **options):
-        return Rig(driver, dtype, layers or {name: CATALOGUE[name] for name in names}, **options)
+        layers = layers or {name: CATALOGUE[name] for name in names}
+        for layer in layers.values():
+            skip_a_missing_float8(driver, layer.spec)
+        return Rig(driver, dtype, layers, **options)
 
     return open_rig
 

@@ -36,7 +36,7 @@ def test_two_parts_merge_in_base_e(open_rig):
         return_lse=True,
     )
     merged, total = rig.runtime.merge(out[2:3], lse[2:3], out[3:], lse[3:])
-    assert_close(merged, torch.full((1, 4, 32), 0.25), rig.dtype)
+    assert_close(merged, torch.full_like(q[:1], 0.25), rig.dtype)
     assert_lse_close(total, torch.full((1, 4), math.log(4)), torch.float32)
 
 
@@ -130,9 +130,11 @@ def test_write_then_attend_without_keys(rig, name):
     sequence = rig.sequence()
     work = rig.prepare(Row(sequence, 19), spare=2)
     pages, inputs = sequence.places["full"], work.inputs[name]
-    locations = [pages[token // 16] * 16 + token % 16 for token in range(19)] + [-1, -17]
+    size = rig.runtime.page_size
+    locations = [pages[token // size] * size + token % size for token in range(19)] + [-1, -17]
     locations = torch.tensor(locations, device=rig.device)
-    rig.runtime.write(name, inputs["k"], inputs["v"], locations, **rig.parameters[name])
+    scales = {key: value for key, value in rig.parameters[name].items() if key != "sinks"}
+    rig.runtime.write(name, inputs["k"], inputs["v"], locations, **scales)
     written = MemoryImage(rig.runtime.caches)
     rig.verify(work, {name: rig.call(rig.plan(work.batch), name, inputs, k=None, v=None)})
     assert not written.changes()
@@ -145,14 +147,17 @@ def test_write_touches_only_its_locations(rig, name, index):
     caches = rig.runtime.caches[name]
     want = {part: tensor.clone() for part, tensor in caches.items()}
     for part, values in (("k", k), ("v", v)):
-        want[part][47, 15], want[part][0, 0], want[part][2, 5] = values[0], values[2], values[3]
-    rig.runtime.write(name, k, v, torch.tensor([767, -1, 0, 37], dtype=index, device=rig.device))
+        want[part][47, -1], want[part][0, 0], want[part][2, 5] = values[0], values[2], values[3]
+    size = rig.runtime.page_size
+    locations = torch.tensor([48 * size - 1, -1, 0, 2 * size + 5], dtype=index, device=rig.device)
+    rig.runtime.write(name, k, v, locations)
     assert_same_bits(dict(caches), want)
 
 
 @pytest.mark.parametrize("name", ["window"])
-def test_a_window_never_reads_behind_itself(rig, name):
+def test_a_window_never_reads_behind_itself(open_rig, name):
     """Cells behind the window hold NaN, also in a page that the window still reaches."""
+    rig = open_rig(name, page_size=16)
     sequence = rig.sequence(21)
     for new in (1, 5, 3, 20, 1):
         for token in range(sequence.length - 6):

@@ -50,7 +50,7 @@ def test_a_buffer_may_be_reused_once_it_is_planned(driver, monkeypatch):
 
 
 def test_a_split_that_would_read_before_writing_is_refused(driver):
-    runtime = opened(driver)
+    runtime = opened(driver, page_size=16)
     reader_first = hal.Batch([16, 0], [2, 16], [[0, 1], [0]], [0, 1])
     runtime.plan(reader_first)
     with pytest.raises(hal.HalError, match=r"row 0 reads page 0.*row 1 writes in a later part"):
@@ -62,10 +62,11 @@ def test_a_split_that_would_read_before_writing_is_refused(driver):
 
 
 def test_a_replay_is_refused_more_keys_than_were_captured(driver):
-    runtime, bucket = opened(driver, {"r": CATALOGUE["ragged"].spec}), hal.Bucket(2, 8, 8)
+    spec = CATALOGUE["ragged"].spec
+    runtime, bucket = opened(driver, {"r": spec}), hal.Bucket(2, 8, 8)
     if not runtime.can_capture(bucket):
         pytest.skip("this driver's kernels cannot be captured")
-    q, kv = (torch.ones(8, heads, 32, device=driver.device) for heads in (2, 1))
+    q, kv = (torch.ones(8, heads, spec.head_dim, device=driver.device) for heads in (2, 1))
     replay = runtime.capture(lambda step: step.ragged_attention("r", q, kv, kv), bucket)
     assert torch.allclose(replay(hal.Batch([0], [1], keys=[8]))[0], q[0])
     with pytest.raises(hal.HalError, match=r"9 keys.* 8"):
@@ -89,7 +90,7 @@ def test_options_of_the_wrong_form_are_named(driver, options, cause):
 def test_tensors_that_cannot_be_used_are_refused_before_the_write(driver):
     runtime = opened(driver)
     step = runtime.plan(hal.Batch([0], [2], [[0]], [0]))
-    q, kv = (torch.ones(2, heads, 32, device=driver.device) for heads in (4, 2))
+    q, kv = (torch.ones(2, n, LAYERS["a"].head_dim, device=driver.device) for n in (4, 2))
     with torch.inference_mode():
         frozen = torch.empty_like(q)
     with pytest.raises(hal.HalError, match="inference mode"):

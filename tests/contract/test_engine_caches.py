@@ -7,7 +7,17 @@ import torch
 
 import hal
 
-from .harness import CACHED, CATALOGUE, LIMITS, PAGED, MemoryImage, Row, assert_close, poison
+from .harness import (
+    CACHED,
+    CATALOGUE,
+    LIMITS,
+    PAGED,
+    MemoryImage,
+    Row,
+    assert_close,
+    assert_names,
+    poison,
+)
 from .harness.allocators import Interleaved, heads_first, separate
 from .harness.lanes import run_split
 from .harness.schedules import tour
@@ -132,10 +142,15 @@ def test_a_step_for_some_groups_needs_only_their_fields(open_rig):
 
 @pytest.mark.parametrize("name", PAGED)
 @pytest.mark.parametrize(("page_size", "length"), [(1, 19), (5, 41), (528, 529), (544, 545)])
-def test_no_tile_reads_into_the_next_page(open_rig, name, page_size, length):
+def test_no_tile_reads_into_the_next_page(open_rig, driver, name, page_size, length):
     """The context is imported, so that only the tokens around the page's end are computed."""
     limits = replace(LIMITS, tokens=600, context=600)
-    rig = open_rig(name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2)
+    try:
+        rig = open_rig(name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2)
+    except hal.HalError as refusal:  # kernels with pages of their own need not split others
+        assert page_size > driver.page_size and page_size % driver.page_size
+        assert_names(refusal, page_size, driver.page_size)
+        return
     assert rig.runtime.page_size == page_size
     sequence = rig.imagine(length - 3)
     rig.run(Row(sequence, 3, drafts=3))

@@ -97,8 +97,8 @@ def test_copy_pages_copies_whole_pages_of_every_layer(open_rig):
 
 
 @pytest.mark.parametrize("back", [0, 3])
-def test_a_sequence_moves_to_another_page_size(open_rig, back):
-    names = (*HYBRID, "attention-fp8")
+@pytest.mark.parametrize("names", [HYBRID, ("attention-fp8",)], ids=["hybrid", "fp8"])
+def test_a_sequence_moves_to_another_page_size(open_rig, names, back):
     sender, receiver = open_rig(*names), open_rig(*names, page_size=5)
     original = with_a_live_ring(sender)
     data = sender.export(original, back)
@@ -109,16 +109,17 @@ def test_a_sequence_moves_to_another_page_size(open_rig, back):
 
 def test_an_export_has_one_form_and_owns_its_memory(open_rig):
     rig = open_rig(*HYBRID)
+    attention, mla = rig.layers["attention"].spec, rig.layers["mla"].spec
     data = rig.export(rig.sequence(9))
     tensors = {key: value for key, value in data.items() if "/" in key}
     assert data.keys() - tensors.keys() == {"format", "length"}
     assert {key: tuple(tensor.shape) for key, tensor in tensors.items()} == {
-        "attention/k": (9, 2, 32),
-        "attention/v": (9, 2, 32),
+        "attention/k": (9, 2, attention.head_dim),
+        "attention/v": (9, 2, attention.head_dim),
         "window/k": (6, 1, 16),
         "window/v": (6, 1, 16),
-        "mla/latent": (9, 32),
-        "mla/rope": (9, 16),
+        "mla/latent": (9, mla.latent_dim),
+        "mla/rope": (9, mla.rope_dim),
         "conv/state": (3, 32),
         "mamba2/state": (2, 16, 32),
         "linear/state": (2, 32, 16),

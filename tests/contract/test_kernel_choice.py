@@ -6,10 +6,11 @@ from .harness import CACHED, FAMILIES, Row
 from .harness.schedules import tour
 
 
-def test_no_plain_layer_needs_a_fallback(open_rig):
-    report = open_rig(*FAMILIES, "window", "attention-odd", "mamba2-odd").runtime.explain()
-    assert all(name in report for name in FAMILIES)
-    assert "fallback" not in report
+@pytest.mark.parametrize("name", [*FAMILIES, "window", "attention-odd", "mamba2-odd"])
+def test_no_plain_layer_needs_a_fallback(rig, name, left_to_torch):
+    report = rig.runtime.explain()
+    assert name in report
+    assert ("fallback" in report) == (name in left_to_torch)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "mla-expand", "attention-fp8"])

@@ -75,6 +75,7 @@ def test_a_state_does_not_grow_with_the_page(driver, name):
 
 @pytest.mark.parametrize(("pairs", "budget"), [(1, 6 * MIB), (20, 24 * MIB)])
 def test_aligned_regions_cover_every_view_inside_the_budget(driver, pairs, budget):
+    budget += driver.aligns_every_part * pairs * 10 * 2 * MIB  # a pair has ten parts
     runtime = open_hybrid(driver, pairs, memory=budget, align=2 * MIB)
     [(address, size)] = runtime.regions()
     [(owned, owned_size)] = storages(runtime).items()
@@ -82,10 +83,12 @@ def test_aligned_regions_cover_every_view_inside_the_budget(driver, pairs, budge
     assert owned <= address < address + size <= owned + owned_size
     assert owned_size <= budget
     assert all(address <= start < end <= address + size for start, end in extents(runtime))
+    if driver.aligns_every_part:
+        assert all(start % (2 * MIB) == 0 for start, _ in extents(runtime))
 
 
 def test_a_budget_goes_to_slots_first_and_the_rest_to_pages(driver):
-    runtime = open_hybrid(driver, 2, memory="8MiB")
+    runtime = open_hybrid(driver, 2, memory="8MiB", page_size=16)
     assert runtime.num_slots == LIMITS.rows
     used = sum(t.nbytes for parts in runtime.caches.values() for t in parts.values())
     assert used + runtime.workspace.nbytes > 0.95 * 8 * MIB
@@ -103,7 +106,7 @@ def test_pages_of_unequal_bytes_share_one_budget(driver):
     specs = {
         "state": hal.LinearAttention(heads=16, key_dim=128, value_dim=128),
         "target": hal.Attention(heads=1, kv_heads=1, head_dim=32),
-        "draft": CATALOGUE["attention"].spec,
+        "draft": hal.Attention(heads=4, kv_heads=2, head_dim=32),
     }
     sizes = {"page_size": page_size, "num_slots": 2, "memory": 19 * MIB}
     runtime = driver.open(specs, LIMITS, dtype=torch.float32, kernels=["torch-*"], **sizes)

@@ -8,6 +8,7 @@ import torch
 import hal
 
 from .harness import CATALOGUE, Row, assert_same_bits
+from .harness.layers import Paged
 
 NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8]
 
@@ -15,6 +16,10 @@ NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.i
 def stored_as(name, cache_dtype, **scales):
     layer = CATALOGUE[name]
     return {name: replace(layer, spec=replace(layer.spec, cache_dtype=cache_dtype), **scales)}
+
+
+def narrow_heads(cache_dtype):
+    return {"attention": Paged(hal.Attention(4, 2, head_dim=32, cache_dtype=cache_dtype))}
 
 
 def attend_to_one(rig, k, v, **scales):
@@ -60,7 +65,7 @@ def test_scales_may_be_tensors(rig, name):
 )
 def test_fp8_variants_are_not_confused(open_rig, cache_dtype, one, byte, value):
     """`byte` is a number in this encoding and NaN in the other."""
-    rig = open_rig(layers=stored_as("attention", cache_dtype))
+    rig = open_rig(layers=narrow_heads(cache_dtype))
     ones = torch.ones(1, 2, 32, dtype=rig.dtype, device=rig.device)
     assert (attend_to_one(rig, ones, ones, k_scale=1.0, v_scale=1.0) == 1).all()
     cell = rig.runtime.caches["attention"]["v"].view(torch.uint8)[1, 0]
@@ -71,7 +76,7 @@ def test_fp8_variants_are_not_confused(open_rig, cache_dtype, one, byte, value):
 
 @pytest.mark.parametrize("cache_dtype", NARROW, ids=str)
 def test_writes_round_to_nearest_and_saturate(open_rig, cache_dtype):
-    rig = open_rig(layers=stored_as("attention", cache_dtype))
+    rig = open_rig(layers=narrow_heads(cache_dtype))
     largest = 127 if cache_dtype == torch.int8 else torch.finfo(cache_dtype).max  # on both sides
     # No value here is half-way between two of any encoding, and some round up to a power of two.
     values = torch.tensor(

@@ -95,9 +95,8 @@ def refused(function, *arguments, **keywords):
 
 @pytest.fixture
 def hybrid(driver):
-    return Rig(
-        driver, torch.float32, {n: CATALOGUE[n] for n in ("attention", "conv")}, num_slots=14
-    )
+    layers = {name: CATALOGUE[name] for name in ("attention", "conv")}
+    return Rig(driver, torch.float32, layers, page_size=16, num_slots=14)
 
 
 @pytest.mark.parametrize("fault", BAD_BATCHES)

@@ -54,9 +54,10 @@ def test_a_long_row_in_any_company(open_rig, driver, name, before):
 @pytest.mark.parametrize("new", [1, 6])
 def test_a_row_reads_pages_that_another_writes_in_the_same_step(rig, new):
     writer, reader = rig.sequence(seed=5), rig.sequence(seed=5)
-    rig.prepare(Row(reader, 16))  # the same 16 tokens as the writer's, never run
+    page = rig.runtime.page_size
+    rig.prepare(Row(reader, page))  # the same tokens as the writer's, never run
     writer.places = {group: [*pages] for group, pages in reader.places.items()}
-    work = rig.prepare(Row(reader, new), Row(writer, 16))
+    work = rig.prepare(Row(reader, new), Row(writer, page))
     rig.verify(work, rig.forward(rig.plan(work.batch), work.inputs))
 
 

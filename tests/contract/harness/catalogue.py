@@ -40,6 +40,19 @@ CATALOGUE = {
     "linear-odd": Linear(hal.LinearAttention(heads=3, key_dim=20, value_dim=24, scale=0.3)),
 }
 
+# Vendors' operators serve only the head sizes of real models. These then stand in for the above.
+_WIDE = hal.Attention(heads=4, kv_heads=2, head_dim=128)
+_WIDE_LATENT = hal.LatentAttention(2, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128)
+MODEL_SIZED = {
+    "attention": Paged(_WIDE),
+    "attention-odd": Paged(hal.Attention(6, 2, 192, value_dim=128, scale=0.1, sinks=True)),
+    "ragged": Ragged(hal.RaggedAttention(heads=2, kv_heads=1, head_dim=128)),
+    "ragged-odd": Ragged(hal.RaggedAttention(6, 2, 192, value_dim=128, scale=0.1, causal=False)),
+    "mla": Latent(_WIDE_LATENT),
+    "mla-expand": Latent(_WIDE_LATENT, expand=True),
+    "mla-odd": Latent(replace(_WIDE_LATENT, heads=3, scale=0.1)),
+}
+
 # One plain layer of each family, for the cases that the variants would only repeat.
 PAGED = ("attention", "mla")
 STATEFUL = ("conv", "mamba2", "linear")

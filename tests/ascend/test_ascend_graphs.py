@@ -1,0 +1,69 @@
+"""Graphs freeze host lists, so each replay must bring the step's lengths."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from contract.harness import LIMITS, PAD, Row
+from contract.test_graphs import DECODE, VERIFY, Replay
+from hal_drivers.ascend.graphs import Lengths
+
+import hal
+
+NAMES = ["attention", "attention-odd", "mla-odd"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_graphs_of_two_buckets_and_lanes_take_turns_with_eager_steps(open_rig, name):
+    rig = open_rig(name)
+    decode, verify, other_lane = Replay(rig, DECODE), Replay(rig, VERIFY), Replay(rig, DECODE, 1)
+    a, b = rig.sequence(), rig.sequence()
+    for new in (1, 120, 37, 250):
+        rig.run(Row(a, new))
+        decode(Row(b, 1), Row(a, 1))
+        verify(Row(a, 4, drafts=3), PAD, Row(b, 2))
+        other_lane(Row(a.withdraw(2), 1))
+
+
+def test_each_cache_group_gets_its_own_lengths_and_table(open_rig):
+    groups = {"small": ["attention", "mla"], "large": ["attention-odd"]}
+    rig = open_rig(*NAMES[:2], "mla", cache_groups=groups, page_size={"small": 128, "large": 256})
+    verify, sequence = Replay(rig, VERIFY), rig.sequence(254)
+    verify(Row(sequence, 4), Row(rig.sequence(), 1))
+    verify(Row(sequence, 1))
+
+
+@pytest.mark.parametrize("name", ["attention", "mla"])
+def test_a_bucket_serves_every_way_to_fill_it(open_rig, name):
+    """Among them one with over 16 spare tokens, and a full one in which a row must be cut."""
+    rig = open_rig(name, limits=replace(LIMITS, drafts=15), num_pages=64)
+    replay = Replay(rig, hal.Bucket(rows=3, tokens=36, max_new=16))
+    for counts in itertools.combinations_with_replacement([0, 1, 4, 16], 3):
+        if sum(counts) <= 36:
+            replay(*(Row(rig.sequence(new % 3), new) if new else PAD for new in counts))
+
+
+def test_a_replay_without_the_update_would_be_wrong(open_rig, monkeypatch):
+    rig = open_rig("attention")
+    decode, sequence = Replay(rig, DECODE), rig.sequence(9)
+    captured = Lengths([1, 2, 3, 4], [1, 1, 1, 1]).keywords()
+    monkeypatch.setattr(Lengths, "keywords", lambda self: captured)
+    with pytest.raises(AssertionError, match="entries are off"):
+        decode(Row(sequence, 1))
+
+
+def test_a_graph_of_the_engines_own_is_refused(open_rig):
+    rig = open_rig("attention")
+    work = rig.prepare(spare=DECODE.tokens)
+    step = rig.plan(work.batch, bucket=DECODE)
+    with (
+        pytest.raises(hal.HalError, match=r"Runtime\.capture"),
+        torch.npu.graph(torch.npu.NPUGraph()),
+    ):
+        rig.forward(step, work.inputs)
+
+
+def test_state_layers_say_why_they_cannot_be_captured(open_rig):
+    with pytest.raises(hal.HalError, match="torch-scan depend on the rows"):
+        open_rig("attention", "mamba2").runtime.capture(lambda step: None, DECODE)
