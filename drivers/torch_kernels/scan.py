@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec, to_device
+from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec
 
 from .precision import without_autocast
+from .upload import upload
 
 CHUNK = 64
 GROUP_BYTES = 1 << 27  # of the states of rows that run side by side
@@ -93,23 +94,28 @@ class TorchScan(Kernel[ScanSpec]):
             real = index < new[some, None]
             tokens = start[some, None] + np.minimum(index, new[some, None] - 1)
             arrays = tokens, past[some, None] + index, real, np.flatnonzero(real)
-            chunks.append(Chunk(*(to_device(x, self.device) for x in arrays)))
+            chunks.append(Chunk(*(upload(x, self.device) for x in arrays)))
         row, offset = np.nonzero(np.arange(drafts.max()) < drafts[:, None])
         position = keep[row] + offset
         held = np.stack([row, slots[row], position, start[row] + position - past[row]])
         sources, own, begun, kept = (
-            to_device(x, self.device) for x in (rows.sources[which], slots, past, keep)
+            upload(x, self.device) for x in (rows.sources[which], slots, past, keep)
         )
         return Group(
-            sources, own, begun, kept, chunks, to_device(held, self.device) if len(row) else None
+            sources, own, begun, kept, chunks, upload(held, self.device) if len(row) else None
         )
 
     @without_autocast
     def run(self, plan: list[Group], call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         shape = self.spec.scan
-        stored = cache["state"].mT if shape.key_major else cache["state"]
+        stored = cache["state"]
+
+        def turned(states: Tensor) -> Tensor:
+            """Never the cache itself: an NPU may copy all of a strided tensor to index it."""
+            return states.mT if shape.key_major else states
+
         for group in plan:
-            state = stored[group.sources].float().unflatten(1, (shape.groups, -1))
+            state = turned(stored[group.sources]).float().unflatten(1, (shape.groups, -1))
             state.masked_fill_(group.past.view(-1, 1, 1, 1, 1) == 0, 0)
             checkpoint = state
             if "position" in cache:
@@ -126,7 +132,7 @@ class TorchScan(Kernel[ScanSpec]):
                 if group.drafts is not None:  # short rows, so this is the only chunk
                     inputs = inputs.only(chunk.positions < group.keep[:some, None])
                 checkpoint[:some] = inputs.folded(checkpoint[:some])
-            stored[group.slots] = checkpoint.flatten(1, 2).to(stored.dtype)
+            stored[group.slots] = turned(checkpoint.flatten(1, 2)).to(stored.dtype)
             if "position" in cache:
                 cache["position"][group.slots] = group.keep.int()[:, None, None]
             if group.drafts is not None:
@@ -136,12 +142,10 @@ class TorchScan(Kernel[ScanSpec]):
         """What lies between each source's checkpoint and `past`, and its positions."""
         cells = cache["ring_gates"].shape[-1]
         positions = group.past[:, None] + torch.arange(-cells, 0, device=self.device)
-        at = group.sources[:, None], slice(None), positions % cells
-        k, v, gates = (
-            self._by_head(x[at])
-            for x in (cache["ring_keys"], cache["ring_values"], cache["ring_gates"].mT)
-        )
-        first = torch.where(group.past > 0, cache["position"][group.sources, 0, 0], 0)
+        slot, cell = group.sources[:, None], positions % cells
+        k, v = (self._by_head(cache[name][slot, :, cell]) for name in ("ring_keys", "ring_values"))
+        gates = self._by_head(cache["ring_gates"][slot, :, :, cell])
+        first = torch.where(group.past > 0, cache["position"][group.sources][:, 0, 0], 0)
         return Inputs(k, v, *gates.unbind(-1)).only(positions >= first[:, None]), positions
 
     def _gates(self, call: ScanCall, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -177,9 +181,10 @@ class TorchScan(Kernel[ScanSpec]):
         row, slot, position, token = drafts
         older = (position < group.past[row])[:, None, None]
         token, cell = token.clamp(min=0), position % cache["ring_gates"].shape[-1]
-        for ring, values in (
-            (cache["ring_keys"], call.k[token]),
-            (cache["ring_values"], call.v[token]),
-            (cache["ring_gates"].mT, torch.stack(self._gates(call, token), -1)),
+        source, every = group.sources[row], slice(None)
+        for ring, at, values in (
+            (cache["ring_keys"], (every, cell), call.k[token]),
+            (cache["ring_values"], (every, cell), call.v[token]),
+            (cache["ring_gates"], (every, every, cell), torch.stack(self._gates(call, token), -1)),
         ):
-            ring[slot, :, cell] = torch.where(older, ring[group.sources[row], :, cell], values)
+            ring[slot, *at] = torch.where(older, ring[source, *at], values)

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from contract.harness import CATALOGUE, PAD, Row
 from contract.harness.catalogue import MODEL_SIZED
+from hal_drivers.torch_kernels.upload import upload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -14,6 +16,8 @@ import hal
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.bool}
 DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8}
 MOST_AXES = 8  # of a tensor that an operator takes
+INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
+SLOTS = 13  # and pages
 
 LAYERS = {name: layer for name, layer in (CATALOGUE | MODEL_SIZED).items() if "fp8" not in name}
 for name, scale in ("attention", "k_scale"), ("mla", "latent_scale"):
@@ -43,6 +47,7 @@ class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen, self.faults = set(), set()
+        self.caches = None  # the address of their pool
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
@@ -51,6 +56,10 @@ class Watch(TorchDispatchMode):
             self.faults.add(f"{operator} has no kernel")
         if operator is torch.ops.aten._local_scalar_dense.default:
             self.faults.add("a value is read back")
+        if operator in INDEXING and not args[0].is_contiguous():
+            cached = args[0].untyped_storage().data_ptr() == self.caches
+            if cached and len(args[0]) == SLOTS:
+                self.faults.add(f"{operator} takes a strided view of a whole cache")
         for tensor in tree_leaves((args, kwargs, result)):
             if isinstance(tensor, torch.Tensor) and tensor.dtype not in DTYPES:
                 self.faults.add(f"{operator} has {tensor.dtype}")
@@ -87,7 +96,15 @@ def test_steps_use_only_what_an_npu_has(open_rig, monkeypatch, name, kernels):
     watched(hal.Step, LAYERS[name].method)
     for method in "plan", "copy_pages", "export_sequence":
         watched(hal.Runtime, method)
-    rig = open_rig(layers={name: LAYERS[name]}, kernels=kernels, context_chunk=32)
+    rig = open_rig(
+        layers={name: LAYERS[name]},
+        kernels=kernels,
+        context_chunk=32,
+        num_pages=SLOTS,
+        num_slots=SLOTS,
+    )
+    for part in rig.runtime.caches[name].values():
+        watch.caches = part.untyped_storage().data_ptr()
     a, b, saved = rig.sequence(), rig.sequence(), rig.sequence()
     rig.run(Row(a, 70, drafts=2, snapshots={9: saved}), Row(b, 1))
     rig.run(Row(a.withdraw(1), 6), PAD, Row(b, 4, drafts=3), Row(saved, 9), spare=2)
@@ -95,3 +112,11 @@ def test_steps_use_only_what_an_npu_has(open_rig, monkeypatch, name, kernels):
     rig.export(a)
     assert len(watch.seen) > 5
     assert not watch.faults
+
+
+def test_indices_are_pinned_for_a_device_that_would_otherwise_wait(monkeypatch):
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x.tolist()) or x)
+    assert upload(np.arange(3), torch.device("meta")).is_meta
+    assert upload(np.arange(2), torch.device("cpu")).tolist() == [0, 1]
+    assert pinned == [[0, 1, 2]]
