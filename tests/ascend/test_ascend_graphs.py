@@ -67,3 +67,14 @@ def test_a_graph_of_the_engines_own_is_refused(open_rig):
 def test_state_layers_say_why_they_cannot_be_captured(open_rig):
     with pytest.raises(hal.HalError, match="torch-scan depend on the rows"):
         open_rig("attention", "mamba2").runtime.capture(lambda step: None, DECODE)
+
+
+def test_a_lane_that_moves_to_another_stream_waits_for_the_last(open_rig, driver):
+    if not driver.emulated:
+        pytest.skip("only emulated streams say what they wait for")
+    rig, first, second = open_rig("attention"), torch.npu.Stream(), torch.npu.Stream()
+    with torch.npu.stream(first):
+        sequence = rig.sequence(3)
+    with torch.npu.stream(second):
+        rig.run(Row(sequence, 1))
+    assert (list(first.follows), list(second.follows)) == ([], [first])

@@ -28,6 +28,9 @@ class Stream(Event):
         self.follows = {}  # by stream, how many of its replays this one's work comes after
         self.replays = 0
 
+    def __ne__(self, other):
+        return other is not None and other is not self  # as torch.Stream has it
+
     def record_event(self, event=None):
         return event or Event()
 
