@@ -34,7 +34,11 @@ def test_autocast_changes_no_bit(open_rig, driver, name):
         work = rig.prepare(Row(sequence, 2, drafts=1), Row(rig.sequence(), 20))
         with torch.autocast(driver.device.type, torch.bfloat16, enabled=enabled):
             out, _ = rig.forward(rig.plan(work.batch), work.inputs)[name]
-            return [out, *rig.export(sequence).values()]
+            pages, slots = work.batch.pages, work.batch.slots
+            data = rig.runtime.export_sequence(
+                11, pages=pages and pages[0], slot=slots and slots[0]
+            )
+            return [out, *data.values()]
 
     assert all(map(torch.equal, results(True), results(False)))
 
