@@ -48,7 +48,7 @@ class Runtime:
         require_dtype("dtype", dtype)
         self.driver, self.limits, self.dtype = driver, limits, dtype
         self._layers, self._groups = arrange(
-            *(specs, shared, cache_groups, driver.page_size if page_size is None else page_size),
+            *(specs, shared, cache_groups, page_size),
             lambda spec, size: driver.layout(spec, limits, dtype, size),
         )
         if context_chunk is None:
