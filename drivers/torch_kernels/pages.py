@@ -18,27 +18,31 @@ from hal.plugins import (
     Write,
     as_bits,
     spans,
-    to_device,
 )
+
+from .upload import upload
 
 Cells = tuple[Tensor, ...]  # page and offset
 
 
 def locate(rows: Rows, which: Array, positions: Array, kernel: Kernel[Any]) -> Cells:
     entries, offsets = np.divmod(positions, kernel.setup.page_size)
-    return tuple(to_device(x, kernel.device) for x in (rows.pages(which, entries), offsets))
+    return tuple(upload(x, kernel.device) for x in (rows.pages(which, entries), offsets))
 
 
 def read(part: Tensor, cells: Cells, scale: Scale = None) -> Tensor:
-    values = as_bits(part)[cells].view(part.dtype).float()
-    return values if scale is None else values * _number(scale)
+    return restored(as_bits(part)[cells].view(part.dtype), scale)
+
+
+def restored(values: Tensor, scale: Scale) -> Tensor:
+    return values.float() if scale is None else values.float() * _number(scale)
 
 
 def _number(scale: float | Tensor) -> float | Tensor:
     return scale.reshape(()).float() if isinstance(scale, Tensor) else scale
 
 
-def _stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
+def stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     if dtype in QUANTISED:
         values = values.float() if scale is None else values.float() / _number(scale)
         if dtype.is_floating_point:
@@ -69,8 +73,8 @@ class TorchWrite(Kernel[hal.Spec]):
         cells = where // size, where % size
         for name, values in call.values.items():
             part = as_bits(cache[name])
-            stored = _stored(values[source], cache[name].dtype, call.scales[name])
-            part[cells] = stored if call.dense else torch.where(valid.any(), stored, part[cells])
+            bits = stored(values[source], cache[name].dtype, call.scales[name])
+            part[cells] = bits if call.dense else torch.where(valid.any(), bits, part[cells])
 
 
 class TorchGather(Kernel[hal.LatentAttention]):
@@ -81,7 +85,7 @@ class TorchGather(Kernel[hal.LatentAttention]):
     def plan(self, rows: Rows) -> tuple[Tensor, Cells]:
         which = np.repeat(np.arange(len(rows.new)), rows.new)
         cells = locate(rows, which, spans(rows.past, rows.new), self)
-        return to_device(spans(rows.start, rows.new), self.device), cells
+        return upload(spans(rows.start, rows.new), self.device), cells
 
     def run(self, plan: Any, call: Gather, cache: Cache, workspace: Tensor) -> None:
         tokens, cells = plan
