@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Without CANN, torch_npu breaks `import torch`, so it gets an environment of its own.
 ASCEND := .venv-ascend
 
-.PHONY: demo test test-ascend format
+.PHONY: demo test test-rocm test-ascend compile-matrix format
 
 demo: $(INSTALLED)
 	$(BIN)/hal generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
@@ -16,9 +16,15 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
+test-rocm: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --driver rocm tests/contract $(PYTEST_ARGS)
+
 test-ascend: $(ASCEND)/installed
 	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/placeholders $(ASCEND)/bin/pytest -q \
 		--driver ascend --model-sized tests/contract tests/ascend $(PYTEST_ARGS)
+
+compile-matrix: $(INSTALLED)
+	$(BIN)/python benchmarks/compile_matrix.py
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix .

@@ -14,6 +14,7 @@ def explain(context: Context, services: Sequence[Service], merge: Choice) -> str
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         lines += [f"{', '.join(map(str, names[:3]))}{more}: {service.choice.spec}"]
         lines += service.choice.notes
+        lines += dict.fromkeys(f"  {k.name} {k.note}" for k in service.choice.all if k.note)
         if service.alignment > 1:
             lines += [
                 "  copies an activation whose last axis is not dense, or is aligned to less than "

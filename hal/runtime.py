@@ -108,13 +108,7 @@ class Runtime:
 
     def explain(self) -> str:
         """What serves each spec, why each better kernel declined, and where a copy is made."""
-        notes = dict.fromkeys(
-            f"{kernel.name} {kernel.note}"
-            for service in self._services
-            for kernel in service.choice.all
-            if kernel.note
-        )
-        return "\n".join([explain(self._context, self._services, self._merge), *notes])
+        return explain(self._context, self._services, self._merge)
 
     def bind(self, caches: Mapping[str, Cache]) -> None:
         """Use the engine's tensors, by layer and part, as `Driver.layout` describes them.

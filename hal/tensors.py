@@ -75,7 +75,10 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 def to_device(array: Array, device: torch.device) -> Tensor:
     """A copy of a host array, made without waiting for the device."""
-    return torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
+    copy = torch.from_numpy(np.array(array, order="C"))
+    if device.type not in ("cpu", "cuda"):  # CUDA stages pageable memory; others may wait for it
+        copy = copy.pin_memory()
+    return copy.to(device, non_blocking=True)
 
 
 class Scratch:

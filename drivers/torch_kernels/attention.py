@@ -20,11 +20,11 @@ from hal.plugins import (
     Kernel,
     RaggedCall,
     Rows,
+    to_device,
 )
 
 from .pages import Cells, locate, read
 from .precision import without_autocast
-from .upload import upload
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
 
@@ -72,11 +72,11 @@ class _Softmax(Kernel[S]):
             positions = first[which, None] + np.minimum(np.arange(count.max()), count - 1)
             groups.append(
                 Group(
-                    upload(rows.start[which, None] + index, self.device),
+                    to_device(rows.start[which, None] + index, self.device),
                     self.cells(rows, which[:, None], positions),
-                    upload(last, self.device),
+                    to_device(last, self.device),
                     list(self._blocks(last)),
-                    upload(np.flatnonzero(query < new), self.device),
+                    to_device(np.flatnonzero(query < new), self.device),
                 )
             )
         return groups
@@ -168,7 +168,7 @@ class TorchRagged(_Softmax[hal.RaggedAttention]):
     def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
         # A row without keys borrows key 0. All its scores are hidden, and its output is zeroed.
         keys = np.where(positions < 0, 0, rows.keys[which] + positions)
-        return (upload(keys, self.device),)
+        return (to_device(keys, self.device),)
 
     @without_autocast
     def run(self, plan: list[Group], call: RaggedCall, cache: Cache, workspace: Tensor) -> None:

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import Array, Cache, ConvCall, Kernel, Rows, spans, starts
+from hal.plugins import Array, Cache, ConvCall, Kernel, Rows, spans, starts, to_device
 
 from .precision import without_autocast
-from .upload import upload
 
 
 class Plan(NamedTuple):
@@ -48,7 +47,7 @@ class TorchConv(Kernel[hal.CausalConv]):
             spans(starts(lengths), rows.new),
             index(row[:, None], last - (last - cell) % cells),
         )
-        return Plan(*(upload(array, self.device) for array in arrays))
+        return Plan(*(to_device(array, self.device) for array in arrays))
 
     @without_autocast
     def run(self, plan: Plan, call: ConvCall, cache: Cache, workspace: Tensor) -> None:

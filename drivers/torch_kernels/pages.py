@@ -18,16 +18,15 @@ from hal.plugins import (
     Write,
     as_bits,
     spans,
+    to_device,
 )
-
-from .upload import upload
 
 Cells = tuple[Tensor, ...]  # page and offset
 
 
 def locate(rows: Rows, which: Array, positions: Array, kernel: Kernel[Any]) -> Cells:
     entries, offsets = np.divmod(positions, kernel.setup.page_size)
-    return tuple(upload(x, kernel.device) for x in (rows.pages(which, entries), offsets))
+    return tuple(to_device(x, kernel.device) for x in (rows.pages(which, entries), offsets))
 
 
 def read(part: Tensor, cells: Cells, scale: Scale = None) -> Tensor:
@@ -85,7 +84,7 @@ class TorchGather(Kernel[hal.LatentAttention]):
     def plan(self, rows: Rows) -> tuple[Tensor, Cells]:
         which = np.repeat(np.arange(len(rows.new)), rows.new)
         cells = locate(rows, which, spans(rows.past, rows.new), self)
-        return upload(spans(rows.start, rows.new), self.device), cells
+        return to_device(spans(rows.start, rows.new), self.device), cells
 
     def run(self, plan: Any, call: Gather, cache: Cache, workspace: Tensor) -> None:
         tokens, cells = plan

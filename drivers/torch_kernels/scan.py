@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec
+from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec, to_device
 
 from .precision import without_autocast
-from .upload import upload
 
 CHUNK = 64
 GROUP_BYTES = 1 << 27  # of the states of rows that run side by side
@@ -94,15 +93,15 @@ class TorchScan(Kernel[ScanSpec]):
             real = index < new[some, None]
             tokens = start[some, None] + np.minimum(index, new[some, None] - 1)
             arrays = tokens, past[some, None] + index, real, np.flatnonzero(real)
-            chunks.append(Chunk(*(upload(x, self.device) for x in arrays)))
+            chunks.append(Chunk(*(to_device(x, self.device) for x in arrays)))
         row, offset = np.nonzero(np.arange(drafts.max()) < drafts[:, None])
         position = keep[row] + offset
         held = np.stack([row, slots[row], position, start[row] + position - past[row]])
         sources, own, begun, kept = (
-            upload(x, self.device) for x in (rows.sources[which], slots, past, keep)
+            to_device(x, self.device) for x in (rows.sources[which], slots, past, keep)
         )
         return Group(
-            sources, own, begun, kept, chunks, upload(held, self.device) if len(row) else None
+            sources, own, begun, kept, chunks, to_device(held, self.device) if len(row) else None
         )
 
     @without_autocast

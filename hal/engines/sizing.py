@@ -7,7 +7,6 @@ import torch
 import hal
 from hal.engines.pool import PageGroup
 
-PAGE_SIZE = 16
 # Of the free memory. The rest is left to activations, logits and the runtime's workspace.
 _CACHE_SHARE = 0.7
 _STATE = "state"
@@ -42,7 +41,7 @@ class Caches:
             if isinstance(spec, hal.Attention | hal.LatentAttention):
                 window = getattr(spec, "window", None)
                 name = "full" if window is None else f"window-{window}"
-                self.groups[name] = PageGroup(PAGE_SIZE, window)
+                self.groups[name] = PageGroup(driver.page_size, window)
             self._members.setdefault(name, []).append(layer)
         self.has_state = _STATE in self._members
 
@@ -92,7 +91,6 @@ class Caches:
             self._layers,
             sizes.limits,
             dtype=self._dtype,
-            page_size=PAGE_SIZE,
             cache_groups=self._members,
             num_pages=sizes.pages or None,
             num_slots=sizes.limits.rows if self.has_state else None,
@@ -103,7 +101,5 @@ class Caches:
             counts[name] * part.bytes
             for name, layers in self._members.items()
             for layer in layers
-            for part in self._driver.layout(
-                self._layers[layer], limits, self._dtype, PAGE_SIZE
-            ).values()
+            for part in self._driver.layout(self._layers[layer], limits, self._dtype).values()
         )

@@ -7,11 +7,11 @@ import pytest
 import torch
 from contract.harness import CATALOGUE, PAD, Row
 from contract.harness.catalogue import MODEL_SIZED
-from hal_drivers.torch_kernels.upload import upload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hal
+from hal.plugins import to_device
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.bool}
 DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8}
@@ -117,6 +117,6 @@ def test_steps_use_only_what_an_npu_has(open_rig, monkeypatch, name, kernels):
 def test_indices_are_pinned_for_a_device_that_would_otherwise_wait(monkeypatch):
     pinned = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x.tolist()) or x)
-    assert upload(np.arange(3), torch.device("meta")).is_meta
-    assert upload(np.arange(2), torch.device("cpu")).tolist() == [0, 1]
+    assert to_device(np.arange(3), torch.device("meta")).is_meta
+    assert to_device(np.arange(2), torch.device("cpu")).tolist() == [0, 1]
     assert pinned == [[0, 1, 2]]
