@@ -52,8 +52,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         params = getattr(item, "callspec", None) and item.callspec.params
         name, dtype = (params.get(key) if params else None for key in ("driver", "dtype"))
+        traits = params["case"].traits if item.path.name == "test_kit.py" else None
+        dtype = params["case"].dtype if traits else dtype
         slow = name and name not in on_device and dtype in DTYPES and dtype != usual
         wanted = config.getoption("all_dtypes") or item.get_closest_marker("every_dtype")
+        wanted = wanted or (traits and traits.every_dtype)
         (dropped if slow and not wanted else kept).append(item)
         if item.get_closest_marker("gpu") and not on_device & ({name or "cuda"} - {"cpu"}):
             item.add_marker(pytest.mark.skip(reason="needs a driver on a real accelerator"))

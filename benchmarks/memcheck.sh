@@ -6,7 +6,7 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # or a stray address would land in the a
 
 check() {
     compute-sanitizer --tool memcheck --error-exitcode 1 \
-        python -m pytest -q --driver cuda "tests/contract/test_$1.py" -k "bfloat16 and ($2)" 2>&1 |
+        python -m pytest -q --driver cuda tests/contract/test_kit.py -k "$1/ and bfloat16 and ($2)" 2>&1 |
         tail -n 2 | sed "s/^/$1, $2: /"
 }
 

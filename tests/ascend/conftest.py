@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from contract.harness import Rig
-from contract.harness.catalogue import CATALOGUE, MODEL_SIZED
+
+from hal.conformance.harness import Rig
+from hal.conformance.harness.catalogue import CATALOGUE, MODEL_SIZED
 
 
 def pytest_ignore_collect(collection_path, config):

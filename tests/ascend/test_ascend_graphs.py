@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from contract.harness import LIMITS, PAD, Row
-from contract.test_graphs import DECODE, VERIFY, Replay
 from hal_drivers.ascend.graphs import Lengths
 
 import hal
+from hal.conformance.cases.graphs import DECODE, VERIFY, Replay
+from hal.conformance.harness import LIMITS, PAD, Row
 
 NAMES = ["attention", "attention-odd", "mla-odd"]
 

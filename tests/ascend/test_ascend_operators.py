@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import pytest
 import torch
-from contract.harness import LIMITS, PAD, Row
-from contract.harness.allocators import Interleaved, separate
-from contract.harness.catalogue import MODEL_SIZED
-from contract.harness.layers import Latent, Paged, Ragged
-from contract.harness.schedules import tour
 from hal_drivers.ascend import AscendDriver
 from hal_drivers.ascend.attention import AscendAttention
 from hal_drivers.ascend.fused import causal_mask
 
 import hal
+from hal.conformance.harness import LIMITS, PAD, Row
+from hal.conformance.harness.allocators import Interleaved, separate
+from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.layers import Latent, Paged, Ragged
+from hal.conformance.harness.schedules import tour
 
 ATTEND, SCATTER = "npu_fused_infer_attention_score_v2", "npu_scatter_pa_kv_cache"
 GATHER, UPDATE = "npu_gather_pa_kv_cache", "npu_attention_update"

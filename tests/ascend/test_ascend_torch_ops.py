@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from contract.harness import CATALOGUE, PAD, Row
-from contract.harness.catalogue import MODEL_SIZED
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hal
+from hal.conformance.harness import CATALOGUE, PAD, Row
+from hal.conformance.harness.catalogue import MODEL_SIZED
 from hal.plugins import to_device
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.bool}

@@ -9,7 +9,7 @@ import hal
 import hal.plugins
 
 ROOT = Path(__file__).parents[2]
-OUTSIDE_CORE = ("cli", "engines", "bench", "__main__.py")
+OUTSIDE_CORE = ("cli", "engines", "bench", "conformance", "__main__.py")
 LIBRARIES = ("hal_drivers", "triton", "flashinfer", "torch_npu", "transformers", "vllm")
 
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import hal
-
-from . import harness
+from hal.conformance import harness
 
 
 @pytest.fixture

@@ -2,30 +2,34 @@
 
 import math
 
-import pytest
 import torch
+from torch import Tensor
 
 import hal
-
-from .harness import (
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
     PAD,
     MemoryImage,
+    Rig,
     Row,
+    Tokens,
     assert_close,
     assert_lse_close,
     assert_same_bits,
     poisoned,
 )
+from hal.conformance.trial import Trial
 
 
-def random_tokens(rig, name, count):
+def random_tokens(rig: Rig, name: str, count: int) -> Tokens:
     tokens = rig.layers[name].tokens(torch.Generator().manual_seed(count), count)
     return {key: tensor.to(rig.device, rig.dtype) for key, tensor in tokens.items()}
 
 
-def test_two_parts_merge_in_base_e(open_rig):
+@case()
+def two_parts_merge_in_base_e(trial: Trial) -> None:
     """All scores are 0: three cached keys of value 0, and one new key of value 1."""
-    rig = open_rig("attention")
+    rig = trial.open("attention")
     q, k, v = (torch.zeros_like(t) for t in random_tokens(rig, "attention", 3).values())
     step = rig.plan(hal.Batch([0, 0], [3, 1], [[1], [2]]))
     out, lse = step.attention(
@@ -40,16 +44,18 @@ def test_two_parts_merge_in_base_e(open_rig):
     assert_lse_close(total, torch.full((1, 4), math.log(4)), torch.float32)
 
 
-@pytest.mark.parametrize("name", ["ragged", "window", "mla", "mla-expand"])
-def test_lse_is_tokens_by_heads(rig, name):
+@case()
+@each("name", ["ragged", "window", "mla", "mla-expand"])
+def lse_is_tokens_by_heads(rig: Rig, name: str) -> None:
     """Two tokens and two heads, where a transpose has the right shape."""
     [result] = rig.run(Row(rig.sequence(), 2))
     assert len(set(result[name][1].flatten().tolist())) == 4
 
 
-@pytest.mark.parametrize("name", ["ragged"])
-@pytest.mark.parametrize("shape", [(2, 2, 32), (37, 3, 20), (0, 2, 32)], ids=str)
-def test_merge_weighs_each_token_and_head(rig, shape):
+@case()
+@each("name", ["ragged"])
+@each("shape", [(2, 2, 32), (37, 3, 20), (0, 2, 32)])
+def merge_weighs_each_token_and_head(rig: Rig, shape: tuple[int, ...]) -> None:
     generator = torch.Generator().manual_seed(0)
     outs = torch.randn(2, *shape, generator=generator).to(rig.device, rig.dtype)
     lses = (torch.randn(2, *shape[:2], generator=generator) * 2 + 100).to(rig.device)
@@ -58,8 +64,9 @@ def test_merge_weighs_each_token_and_head(rig, shape):
     assert_lse_close(lse, lses.double().logsumexp(0), torch.float32)
 
 
-@pytest.mark.parametrize("name", ["ragged"])
-def test_merging_empty_parts_is_safe(rig, name):
+@case()
+@each("name", ["ragged"])
+def merging_empty_parts_is_safe(rig: Rig, name: str) -> None:
     part = rig.run(Row(rig.sequence(), 3))[0][name]
     empty = torch.zeros_like(part[0]), torch.full_like(part[1], -math.inf)
     for first, second, want in [(part, empty, part), (empty, part, part), (empty, empty, empty)]:
@@ -68,18 +75,20 @@ def test_merging_empty_parts_is_safe(rig, name):
         assert_lse_close(lse, want[1], torch.float32)
 
 
-@pytest.mark.parametrize("name", ["ragged", "ragged-odd"])
-@pytest.mark.parametrize(
-    ("new", "keys"),
+@case()
+@each("name", ["ragged", "ragged-odd"])
+@each(
+    "new, keys",
     [
         ([2, 2, 2], [0, 3, 4]),
         ([2, 2, 2], [0, 0, 1]),
         ([2, 7], [0, 0]),
         ([7, 0, 1, 9], [70, 50, 33, 4]),
     ],
-    ids=str,
 )
-def test_key_counts_differ_from_query_counts(rig, name, new, keys):
+def key_counts_differ_from_query_counts(
+    rig: Rig, name: str, new: list[int], keys: list[int]
+) -> None:
     """A causal row with fewer keys than queries begins with queries that see nothing."""
     spec, taken = (
         rig.layers[name].spec,
@@ -90,6 +99,7 @@ def test_key_counts_differ_from_query_counts(rig, name, new, keys):
     step = rig.plan(hal.Batch([0] * len(new), new, keys=keys))
     out = poisoned((sum(new), spec.heads, v.shape[-1]), rig.dtype, rig.device)
     _, lse = rig.call(step, name, {"q": q, "k": k, "v": v}, out=out)
+    assert lse is not None
     columns = (q.split(new), k.split(taken), v.split(taken), out.split(new), lse.split(new))
     for q, k, v, out, lse in zip(*columns):
         blind = max(len(q) - len(k), 0) if spec.causal or not len(k) else 0
@@ -101,21 +111,23 @@ def test_key_counts_differ_from_query_counts(rig, name, new, keys):
             assert_lse_close(lse[blind:], want[1], rig.dtype)
 
 
-@pytest.mark.parametrize("name", ["mla", "mla-expand"])
-@pytest.mark.parametrize(("chunk", "new"), [(4, 2), (4, 5), (7, 5), (12, 5)])
-def test_context_chunks_with_empty_rows(open_rig, name, chunk, new):
-    rig = open_rig(name, context_chunk=chunk)
+@case()
+@each("name", ["mla", "mla-expand"])
+@each("chunk, new", [(4, 2), (4, 5), (7, 5), (12, 5)])
+def context_chunks_with_empty_rows(trial: Trial, name: str, chunk: int, new: int) -> None:
+    rig = trial.open(name, context_chunk=chunk)
     sequences = [rig.sequence() for _ in range(3)]
     rig.run(Row(sequences[1], 3), Row(sequences[2], 9))
     rig.run(*(Row(sequence, new) for sequence in sequences), PAD)
 
 
-@pytest.mark.parametrize("name", ["mla"])
-def test_prefill_uses_the_engines_expansion_within_its_bound(open_rig, name):
-    rig, lengths = open_rig(name, context_chunk=16), []
+@case()
+@each("name", ["mla"])
+def prefill_uses_the_engines_expansion_within_its_bound(trial: Trial, name: str) -> None:
+    rig, lengths = trial.open(name, context_chunk=16), []
     weights = [rig.parameters[name][key] for key in ("w_uk", "w_uv")]
 
-    def expand(latent):
+    def expand(latent: Tensor) -> tuple[Tensor, ...]:
         lengths.append(len(latent))
         return tuple(torch.einsum("tl,hdl->thd", latent, weight) for weight in weights)
 
@@ -125,24 +137,27 @@ def test_prefill_uses_the_engines_expansion_within_its_bound(open_rig, name):
     assert max(lengths) <= 16 + 6
 
 
-@pytest.mark.parametrize("name", ["attention", "attention-odd", "attention-fp8"])
-def test_write_then_attend_without_keys(rig, name):
+@case()
+@each("name", ["attention", "attention-odd", "attention-fp8"])
+def write_then_attend_without_keys(rig: Rig, name: str) -> None:
     sequence = rig.sequence()
     work = rig.prepare(Row(sequence, 19), spare=2)
     pages, inputs = sequence.places["full"], work.inputs[name]
     size = rig.runtime.page_size
     locations = [pages[token // size] * size + token % size for token in range(19)] + [-1, -17]
-    locations = torch.tensor(locations, device=rig.device)
     scales = {key: value for key, value in rig.parameters[name].items() if key != "sinks"}
-    rig.runtime.write(name, inputs["k"], inputs["v"], locations, **scales)
+    rig.runtime.write(
+        name, inputs["k"], inputs["v"], torch.tensor(locations, device=rig.device), **scales
+    )
     written = MemoryImage(rig.runtime.caches)
     rig.verify(work, {name: rig.call(rig.plan(work.batch), name, inputs, k=None, v=None)})
     assert not written.changes()
 
 
-@pytest.mark.parametrize("name", ["attention"])
-@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
-def test_write_touches_only_its_locations(rig, name, index):
+@case()
+@each("name", ["attention"])
+@each("index", [torch.int32, torch.int64])
+def write_touches_only_its_locations(rig: Rig, name: str, index: torch.dtype) -> None:
     _, k, v = random_tokens(rig, name, 4).values()
     caches = rig.runtime.caches[name]
     want = {part: tensor.clone() for part, tensor in caches.items()}
@@ -154,10 +169,11 @@ def test_write_touches_only_its_locations(rig, name, index):
     assert_same_bits(dict(caches), want)
 
 
-@pytest.mark.parametrize("name", ["window"])
-def test_a_window_never_reads_behind_itself(open_rig, name):
+@case()
+@each("name", ["window"])
+def a_window_never_reads_behind_itself(trial: Trial, name: str) -> None:
     """Cells behind the window hold NaN, also in a page that the window still reaches."""
-    rig = open_rig(name, page_size=16)
+    rig = trial.open(name, page_size=16)
     sequence = rig.sequence(21)
     for new in (1, 5, 3, 20, 1):
         for token in range(sequence.length - 6):

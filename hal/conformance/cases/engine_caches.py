@@ -1,15 +1,12 @@
 """Caches that the engine allocates, shares between layers or groups in its own way."""
 
 from dataclasses import replace
-
-import pytest
-import torch
+from typing import Any
 
 import hal
-
-from .harness import (
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
     CACHED,
-    CATALOGUE,
     LIMITS,
     PAGED,
     MemoryImage,
@@ -17,32 +14,37 @@ from .harness import (
     assert_close,
     assert_names,
     poison,
+    refused,
 )
-from .harness.allocators import Interleaved, heads_first, separate
-from .harness.lanes import run_split
-from .harness.schedules import tour
+from hal.conformance.harness.allocators import Interleaved, heads_first, separate
+from hal.conformance.harness.lanes import run_split
+from hal.conformance.harness.schedules import tour
+from hal.conformance.trial import Trial
 
 
-@pytest.mark.parametrize("name", [*CACHED, "attention-fp8"])
-def test_parts_interleaved_at_an_odd_page_stride(open_rig, driver, name):
-    allocator = Interleaved(driver.device, gap=3)
-    rig = open_rig(name, allocate=allocator)
+@case()
+@each("name", [*CACHED, "attention-fp8"])
+def parts_interleaved_at_an_odd_page_stride(trial: Trial, name: str) -> None:
+    allocator = Interleaved(trial.driver.device, gap=3)
+    rig = trial.open(name, allocate=allocator)
     sequence, _ = tour(rig)
     rig.run(Row(rig.fork(sequence), 1))
     rig.receive(rig.export(sequence), sequence)
     assert allocator.gaps_are_intact()
 
 
-@pytest.mark.parametrize("name", ["attention", "attention-odd", "mla"])
-def test_parts_that_share_a_last_axis(open_rig, driver, name):
-    rig = open_rig(name, allocate=heads_first(driver.device))
+@case()
+@each("name", ["attention", "attention-odd", "mla"])
+def parts_that_share_a_last_axis(trial: Trial, name: str) -> None:
+    rig = trial.open(name, allocate=heads_first(trial.driver.device))
     sequence, _ = tour(rig)
     rig.run(Row(rig.receive(rig.export(sequence), sequence), 1))
 
 
-@pytest.mark.parametrize("name", ["mamba2", "linear"])
-def test_a_bare_state_is_current_after_every_step(open_rig, driver, name):
-    rig = open_rig(name, allocate=separate(driver.device, only=["state"]))
+@case()
+@each("name", ["mamba2", "linear"])
+def a_bare_state_is_current_after_every_step(trial: Trial, name: str) -> None:
+    rig = trial.open(name, allocate=separate(trial.driver.device, only=["state"]))
     sequence, saved = rig.sequence(), rig.sequence()
     for new in (1, 9, 1, 3):
         rig.run(Row(sequence, new))
@@ -52,14 +54,15 @@ def test_a_bare_state_is_current_after_every_step(open_rig, driver, name):
         )
     rig.run(Row(rig.fork(sequence), 2, snapshots={15: saved}))
     rig.run(Row(rig.receive(rig.export(saved), saved), 1))
-    with pytest.raises(hal.HalError, match="draft"):
+    with refused("draft"):
         rig.plan(hal.Batch([0], [4], slots=[1], drafts=[1]))
 
 
-@pytest.mark.parametrize("name", CACHED)
-def test_binding_again_moves_to_the_new_tensors(open_rig, driver, name):
-    allocate = separate(driver.device)
-    rig = open_rig(name, allocate=allocate, num_pages=3, num_slots=2)
+@case()
+@each("name", CACHED)
+def binding_again_moves_to_the_new_tensors(trial: Trial, name: str) -> None:
+    allocate = separate(trial.driver.device)
+    rig = trial.open(name, allocate=allocate, num_pages=3, num_slots=2)
     rig.sequence(5)
     old = MemoryImage(rig.runtime.caches)
     rig.runtime.bind(allocate({name: (40, rig.layouts()[name][1])}))
@@ -70,14 +73,15 @@ def test_binding_again_moves_to_the_new_tensors(open_rig, driver, name):
     assert not old.changes()
 
 
-@pytest.mark.parametrize("name", CACHED)
-@pytest.mark.parametrize("fault", ["missing", "shape", "dtype", "stride"])
-def test_bind_refuses_a_wrong_part_and_keeps_the_old_ones(open_rig, driver, name, fault):
-    rig = open_rig(name, allocate=separate(driver.device))
-    caches = separate(driver.device)(rig.layouts())
+@case()
+@each("name", CACHED)
+@each("fault", ["missing", "shape", "dtype", "stride"])
+def bind_refuses_a_wrong_part_and_keeps_the_old_ones(trial: Trial, name: str, fault: str) -> None:
+    rig = trial.open(name, allocate=separate(trial.driver.device))
+    caches = separate(trial.driver.device)(rig.layouts())
     part, tensor = next(iter(caches[name].items()))
     caches[name][part] = {
-        "missing": None,
+        "missing": tensor,
         "shape": tensor[..., :-1],
         "dtype": tensor.double(),
         "stride": tensor.repeat_interleave(2, -1)[..., ::2],
@@ -85,21 +89,23 @@ def test_bind_refuses_a_wrong_part_and_keeps_the_old_ones(open_rig, driver, name
     if fault == "missing":
         del caches[name][part]
     bound = rig.runtime.caches[name][part].data_ptr()
-    with pytest.raises(hal.HalError, match=part):
+    with refused(part):
         rig.runtime.bind(caches)
     assert rig.runtime.caches[name][part].data_ptr() == bound
 
 
-def test_a_runtime_without_caches_refuses_to_run(driver):
-    runtime = driver.open({"a": CATALOGUE["attention"].spec}, LIMITS, dtype=torch.float32)
-    with pytest.raises(hal.HalError, match="bind"):
+@case(one_dtype=True)
+def a_runtime_without_caches_refuses_to_run(trial: Trial) -> None:
+    runtime = trial.runtime({"a": trial.layer("attention").spec}, LIMITS)
+    with refused("bind"):
         runtime.plan(hal.Batch([0], [1], [[0]]))
 
 
-@pytest.mark.parametrize("name", ["attention", "window", "attention-fp8"])
-def test_a_shared_cache_is_written_once_and_read_twice(open_rig, name):
-    rig = open_rig(
-        layers=dict.fromkeys(["first", "second"], CATALOGUE[name]), shared={"second": "first"}
+@case()
+@each("name", ["attention", "window", "attention-fp8"])
+def a_shared_cache_is_written_once_and_read_twice(trial: Trial, name: str) -> None:
+    rig = trial.open(
+        layers=dict.fromkeys(["first", "second"], trial.layer(name)), shared={"second": "first"}
     )
     sequence, _ = tour(rig)
     caches = rig.runtime.caches
@@ -107,21 +113,23 @@ def test_a_shared_cache_is_written_once_and_read_twice(open_rig, name):
     rig.run(Row(rig.receive(rig.export(sequence), sequence), 1))
 
 
-@pytest.mark.parametrize("name", CACHED)
-def test_layers_with_equal_specs_keep_their_own_caches(open_rig, name):
-    rig = open_rig(layers=dict.fromkeys(["first", "second"], CATALOGUE[name]))
+@case()
+@each("name", CACHED)
+def layers_with_equal_specs_keep_their_own_caches(trial: Trial, name: str) -> None:
+    rig = trial.open(layers=dict.fromkeys(["first", "second"], trial.layer(name)))
     rig.run(Row(rig.sequence(6), 1))
 
 
-def test_groups_have_their_own_tables_and_sizes(open_rig):
-    sizes = {
+@case()
+def groups_have_their_own_tables_and_sizes(trial: Trial) -> None:
+    sizes: dict[str, Any] = {
         "page_size": {"coarse": 16, "fine": 5},
         "num_pages": {"coarse": 11, "fine": 40},
         "num_slots": {"few": 6, "many": 13},
     }
     layers = {"a": "attention", "b": "attention", "c": "conv", "d": "conv"}
-    rig = open_rig(
-        layers={name: CATALOGUE[entry] for name, entry in layers.items()},
+    rig = trial.open(
+        layers={name: trial.layer(entry) for name, entry in layers.items()},
         cache_groups={"coarse": ["a"], "fine": ["b"], "few": ["c"], "many": ["d"]},
         **sizes,
     )
@@ -131,25 +139,29 @@ def test_groups_have_their_own_tables_and_sizes(open_rig):
     rig.run(Row(rig.receive(rig.export(saved), saved), 1))
 
 
-def test_a_step_for_some_groups_needs_only_their_fields(open_rig):
-    rig = open_rig("attention", "conv")
+@case()
+def a_step_for_some_groups_needs_only_their_fields(trial: Trial) -> None:
+    rig = trial.open("attention", "conv")
     work = rig.prepare(Row(rig.sequence(), 6))
     step = rig.plan(replace(work.batch, pages=None), groups=["state"])
-    with pytest.raises(hal.HalError, match="attention"):
+    with refused("attention"):
         rig.call(step, "attention", work.inputs["attention"])
     rig.verify(work, {"conv": rig.call(step, "conv", work.inputs["conv"])})
 
 
-@pytest.mark.parametrize("name", PAGED)
-@pytest.mark.parametrize(("page_size", "length"), [(1, 19), (5, 41), (528, 529), (544, 545)])
-def test_no_tile_reads_into_the_next_page(open_rig, driver, name, page_size, length):
+@case()
+@each("name", PAGED)
+@each("page_size, length", [(1, 19), (5, 41), (528, 529), (544, 545)])
+def no_tile_reads_into_the_next_page(trial: Trial, name: str, page_size: int, length: int) -> None:
     """The context is imported, so that only the tokens around the page's end are computed."""
     limits = replace(LIMITS, tokens=600, context=600)
     try:
-        rig = open_rig(name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2)
+        rig = trial.open(
+            name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2
+        )
     except hal.HalError as refusal:  # kernels with pages of their own need not split others
-        assert page_size > driver.page_size and page_size % driver.page_size
-        assert_names(refusal, page_size, driver.page_size)
+        assert page_size > trial.driver.page_size and page_size % trial.driver.page_size
+        assert_names(refusal, page_size, trial.driver.page_size)
         return
     assert rig.runtime.page_size == page_size
     sequence = rig.imagine(length - 3)

@@ -1,40 +1,54 @@
 """Sequences that branch or move: sources, snapshots, copies, export and import."""
 
-import pytest
+from typing import Any
+
 import torch
 
-import hal
-
-from .harness import CACHED, PAD, STATEFUL, MemoryImage, Row, assert_same_bits
-from .harness.memory import as_bytes
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
+    CACHED,
+    PAD,
+    STATEFUL,
+    MemoryImage,
+    Rig,
+    Row,
+    Sequence,
+    assert_same_bits,
+    refused,
+)
+from hal.conformance.harness.memory import as_bytes
+from hal.conformance.trial import Trial
 
 HYBRID = ("attention", "window", "mla", "conv", "mamba2", "linear")
 
 
-def with_a_live_ring(rig):
+def with_a_live_ring(rig: Rig) -> Sequence:
     """22 tokens, of which the last came through the short kernels and 3 are drafts."""
     sequence = rig.sequence(18)
     rig.run(Row(sequence, 4, drafts=3))
     return sequence
 
 
-@pytest.mark.parametrize("name", CACHED)
-def test_forks_only_read_their_source(rig):
+@case()
+@each("name", CACHED)
+def forks_only_read_their_source(rig: Rig) -> None:
     parent = with_a_live_ring(rig)
     short, long = rig.fork(parent, back=3), rig.fork(parent, back=1)
     rig.run(Row(long, 7, drafts=2), Row(rig.fork(parent), 1), Row(short, 3, drafts=3))
     rig.run(Row(parent.withdraw(2), 1), Row(short.withdraw(3), 1), Row(long.withdraw(2), 1))
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_source_is_ignored_at_past_zero(rig):
+@case()
+@each("name", STATEFUL)
+def a_source_is_ignored_at_past_zero(rig: Rig) -> None:
     fresh = [rig.sequence(), rig.sequence()]
     fresh[0].source = fresh[1].source = rig.sequence(5)
     rig.run(Row(fresh[0], 1), Row(fresh[1], 6))
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_restored_prefix_takes_two_more_tokens(rig):
+@case()
+@each("name", STATEFUL)
+def a_restored_prefix_takes_two_more_tokens(rig: Rig) -> None:
     prefix = rig.sequence()
     rig.run(Row(rig.sequence(), 131, snapshots={128: prefix}))
     hit = rig.fork(prefix)
@@ -42,9 +56,10 @@ def test_a_restored_prefix_takes_two_more_tokens(rig):
     rig.export(hit)
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-@pytest.mark.parametrize(
-    ("past", "new", "drafts", "positions"),
+@case()
+@each("name", STATEFUL)
+@each(
+    "past, new, drafts, positions",
     [
         (0, 6, 0, [4]),
         (7, 5, 0, [8]),
@@ -53,9 +68,10 @@ def test_a_restored_prefix_takes_two_more_tokens(rig):
         (6, 4, 3, [6, 8, 10]),
         (2, 1, 0, [3]),
     ],
-    ids=str,
 )
-def test_a_snapshot_holds_exactly_its_tokens(rig, past, new, drafts, positions):
+def a_snapshot_holds_exactly_its_tokens(
+    rig: Rig, past: int, new: int, drafts: int, positions: list[int]
+) -> None:
     sequence = rig.sequence(past)
     saved = {position: rig.sequence() for position in positions}
     rig.run(PAD, Row(rig.sequence(), 3), Row(sequence, new, drafts, saved))
@@ -64,8 +80,9 @@ def test_a_snapshot_holds_exactly_its_tokens(rig, past, new, drafts, positions):
     rig.run(Row(sequence.withdraw(drafts), 1), Row(saved[positions[0]], 1))
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_fork_leaves_snapshots(rig):
+@case()
+@each("name", STATEFUL)
+def a_fork_leaves_snapshots(rig: Rig) -> None:
     parent = with_a_live_ring(rig)
     first, second = rig.sequence(), rig.sequence()
     rig.run(
@@ -76,15 +93,17 @@ def test_a_fork_leaves_snapshots(rig):
     rig.export(second)
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_byte_copy_of_a_slot_is_a_slot(rig):
+@case()
+@each("name", STATEFUL)
+def a_byte_copy_of_a_slot_is_a_slot(rig: Rig) -> None:
     original = with_a_live_ring(rig)
     copy = rig.clone(original)
     rig.run(Row(copy.withdraw(3), 2), Row(original, 1))
 
 
-def test_copy_pages_copies_whole_pages_of_every_layer(open_rig):
-    rig = open_rig("attention", "attention-fp8", "mla", "conv")
+@case()
+def copy_pages_copies_whole_pages_of_every_layer(trial: Trial) -> None:
+    rig = trial.open("attention", "attention-fp8", "mla", "conv")
     generator = torch.Generator(rig.device).manual_seed(0)
     rig.fill_caches(lambda tensor: as_bytes(tensor).random_(generator=generator))
     image = MemoryImage(rig.runtime.caches)
@@ -96,10 +115,12 @@ def test_copy_pages_copies_whole_pages_of_every_layer(open_rig):
             assert_same_bits(tensor[[0, 47, 4]], tensor[[3, 3, 9]])
 
 
-@pytest.mark.parametrize("back", [0, 3])
-@pytest.mark.parametrize("names", [HYBRID, ("attention-fp8",)], ids=["hybrid", "fp8"])
-def test_a_sequence_moves_to_another_page_size(open_rig, names, back):
-    sender, receiver = open_rig(*names), open_rig(*names, page_size=5)
+@case()
+@each("back", [0, 3])
+@each("model", ["hybrid", "fp8"])
+def a_sequence_moves_to_another_page_size(trial: Trial, model: str, back: int) -> None:
+    names = HYBRID if model == "hybrid" else ("attention-fp8",)
+    sender, receiver = trial.open(*names), trial.open(*names, page_size=5)
     original = with_a_live_ring(sender)
     data = sender.export(original, back)
     moved = receiver.receive(data, original)
@@ -107,8 +128,9 @@ def test_a_sequence_moves_to_another_page_size(open_rig, names, back):
     receiver.run(Row(moved, 2, drafts=2))
 
 
-def test_an_export_has_one_form_and_owns_its_memory(open_rig):
-    rig = open_rig(*HYBRID)
+@case()
+def an_export_has_one_form_and_owns_its_memory(trial: Trial) -> None:
+    rig = trial.open(*HYBRID)
     attention, mla = rig.layers["attention"].spec, rig.layers["mla"].spec
     data = rig.export(rig.sequence(9))
     tensors = {key: value for key, value in data.items() if "/" in key}
@@ -130,17 +152,20 @@ def test_an_export_has_one_form_and_owns_its_memory(open_rig):
     assert_same_bits(tensors, kept)
 
 
-@pytest.mark.parametrize("name", CACHED)
-def test_an_import_takes_tensors_from_the_host(rig):
+@case()
+@each("name", CACHED)
+def an_import_takes_tensors_from_the_host(rig: Rig) -> None:
     original = rig.sequence(2)
     data = {key: value.cpu() for key, value in rig.export(original).items()}
     rig.run(Row(rig.receive(data, original), 5))
 
 
-@pytest.mark.parametrize("fault", ["format", "missing", "shape", "slot", "page"])
-def test_a_bad_import_writes_nothing(open_rig, fault):
-    rig = open_rig("attention", "linear")
-    data, place = rig.export(rig.sequence(3)), {"pages": [7], "slot": 7}
+@case()
+@each("fault", ["format", "missing", "shape", "slot", "page"])
+def a_bad_import_writes_nothing(trial: Trial, fault: str) -> None:
+    rig = trial.open("attention", "linear")
+    data = rig.export(rig.sequence(3))
+    place: dict[str, Any] = {"pages": [7], "slot": 7}
     named = {"format": "999", "missing": "linear", "shape": "linear", "slot": "77", "page": "77"}
     if fault == "missing":
         del data["linear/state"]
@@ -148,8 +173,8 @@ def test_a_bad_import_writes_nothing(open_rig, fault):
         "format": {"format": torch.tensor(999)},
         "shape": {"linear/state": torch.ones(2, 1, 16)},
     }.get(fault, {})
-    place |= {"slot": {"slot": 77}, "page": {"pages": [77]}}.get(fault, {})
+    place |= {"slot": 77} if fault == "slot" else {"pages": [77]} if fault == "page" else {}
     image = MemoryImage(rig.runtime.caches)
-    with pytest.raises(hal.HalError, match=named[fault]):
+    with refused(named[fault]):
         rig.runtime.import_sequence(data, **place)
     assert not image.changes()

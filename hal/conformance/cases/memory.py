@@ -3,29 +3,31 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-import pytest
 import torch
 
 import hal
-
-from .harness import (
-    CATALOGUE,
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
     FAMILIES,
     LIMITS,
     STATEFUL,
     WITH_A_CACHE,
+    Rig,
     Row,
-    assert_names,
     poisoned,
+    refused,
 )
-from .harness.layers import Paged
+from hal.conformance.harness.layers import Paged
+from hal.conformance.trial import Trial
 
 MIB = 2**20
 
 
-def extents(runtime):
+def extents(runtime: hal.Runtime) -> Iterator[tuple[int, int]]:
     """The first and one past the last byte of every cache tensor."""
     for parts in runtime.caches.values():
         for tensor in parts.values():
@@ -33,29 +35,31 @@ def extents(runtime):
             yield tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def storages(runtime):
+def storages(runtime: hal.Runtime) -> dict[int, int]:
     tensors = [tensor for parts in runtime.caches.values() for tensor in parts.values()]
     return {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
 
 
-def open_hybrid(driver, pairs, **options):
+def open_hybrid(trial: Trial, pairs: int, **options: Any) -> hal.Runtime:
     specs = {
-        f"{index}.{name}": CATALOGUE[name].spec
+        f"{index}.{name}": trial.layer(name).spec
         for index in range(pairs)
         for name in ("conv", "mamba2", "attention", "window")
     }
-    return driver.open(specs, LIMITS, dtype=torch.float32, **options)
+    return trial.runtime(specs, LIMITS, **options)
 
 
-def test_keys_and_values_of_different_sizes_get_whole_bytes(driver):
+@case(one_dtype=True)
+def keys_and_values_of_different_sizes_get_whole_bytes(trial: Trial) -> None:
     spec = hal.Attention(heads=1, kv_heads=1, head_dim=192, value_dim=128)
-    parts = driver.layout(spec, LIMITS, torch.bfloat16, 128)
+    parts = trial.layout(spec, LIMITS, torch.bfloat16, 128)
     assert (parts["k"].bytes, parts["v"].bytes) == (49_152, 32_768)
     assert type(parts["k"].bytes) is int
 
 
-@pytest.mark.parametrize("name", WITH_A_CACHE)
-def test_the_layout_is_what_open_allocates(rig, name):
+@case()
+@each("name", WITH_A_CACHE)
+def the_layout_is_what_open_allocates(rig: Rig, name: str) -> None:
     count, parts = rig.layouts()[name]
     assert rig.runtime.caches[name].keys() == parts.keys()
     for key, part in parts.items():
@@ -65,42 +69,50 @@ def test_the_layout_is_what_open_allocates(rig, name):
         assert tensor.data_ptr() % part.align == 0
 
 
-@pytest.mark.parametrize("name", STATEFUL)
-def test_a_state_does_not_grow_with_the_page(driver, name):
+@case(one_dtype=True)
+@each("name", STATEFUL)
+def a_state_does_not_grow_with_the_page(trial: Trial, name: str) -> None:
     small, large = (
-        driver.layout(CATALOGUE[name].spec, LIMITS, torch.float32, n) for n in (16, 528)
+        trial.layout(trial.layer(name).spec, LIMITS, torch.float32, n) for n in (16, 528)
     )
     assert small == large
 
 
-@pytest.mark.parametrize(("pairs", "budget"), [(1, 6 * MIB), (20, 24 * MIB)])
-def test_aligned_regions_cover_every_view_inside_the_budget(driver, pairs, budget):
-    budget += driver.aligns_every_part * pairs * 10 * 2 * MIB  # a pair has ten parts
-    runtime = open_hybrid(driver, pairs, memory=budget, align=2 * MIB)
+@case(one_dtype=True)
+@each("pairs, budget", [(1, 6 * MIB), (20, 24 * MIB)])
+def aligned_regions_cover_every_view_inside_the_budget(
+    trial: Trial, pairs: int, budget: int
+) -> None:
+    budget += trial.driver.aligns_every_part * pairs * 10 * 2 * MIB  # a pair has ten parts
+    runtime = open_hybrid(trial, pairs, memory=budget, align=2 * MIB)
     [(address, size)] = runtime.regions()
     [(owned, owned_size)] = storages(runtime).items()
     assert address % (2 * MIB) == 0
     assert owned <= address < address + size <= owned + owned_size
     assert owned_size <= budget
     assert all(address <= start < end <= address + size for start, end in extents(runtime))
-    if driver.aligns_every_part:
+    if trial.driver.aligns_every_part:
         assert all(start % (2 * MIB) == 0 for start, _ in extents(runtime))
 
 
-def test_a_budget_goes_to_slots_first_and_the_rest_to_pages(driver):
-    runtime = open_hybrid(driver, 2, memory="8MiB", page_size=16)
+@case(one_dtype=True)
+def a_budget_goes_to_slots_first_and_the_rest_to_pages(trial: Trial) -> None:
+    runtime = open_hybrid(trial, 2, memory="8MiB", page_size=16)
     assert runtime.num_slots == LIMITS.rows
     used = sum(t.nbytes for parts in runtime.caches.values() for t in parts.values())
     assert used + runtime.workspace.nbytes > 0.95 * 8 * MIB
     assert sum(storages(runtime).values()) <= 8 * MIB
 
 
-def test_a_budget_too_small_is_refused(driver):
-    with pytest.raises(hal.HalError, match=r"1,?000\b"):
-        open_hybrid(driver, 1, memory=1000)
+@case(one_dtype=True)
+def a_budget_too_small_is_refused(trial: Trial) -> None:
+    open_hybrid(trial, 1)
+    with refused(r"1,?000\b"):
+        open_hybrid(trial, 1, memory=1000)
 
 
-def test_pages_of_unequal_bytes_share_one_budget(driver):
+@case(one_dtype=True)
+def pages_of_unequal_bytes_share_one_budget(trial: Trial) -> None:
     """A state of 1 MiB, and pages of 1 MiB and of 2 MiB in one table."""
     page_size = 4096
     specs = {
@@ -109,47 +121,48 @@ def test_pages_of_unequal_bytes_share_one_budget(driver):
         "draft": hal.Attention(heads=4, kv_heads=2, head_dim=32),
     }
     sizes = {"page_size": page_size, "num_slots": 2, "memory": 19 * MIB}
-    runtime = driver.open(specs, LIMITS, dtype=torch.float32, kernels=["torch-*"], **sizes)
+    runtime = trial.runtime(specs, LIMITS, kernels=["torch-*"], **sizes)
     assert (runtime.page_size, runtime.num_pages) == (page_size, 5)
     ordered = sorted(extents(runtime))
     assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ordered))
 
 
 @contextlib.contextmanager
-def exact_workspace(open_rig, **options):
+def exact_workspace(trial: Trial, **options: Any) -> Iterator[Rig]:
     """A rig on exactly the workspace that it declares, which must not write past either end."""
-    declared, guard = open_rig(**options).runtime.workspace, 4096
+    declared, guard = trial.open(**options).runtime.workspace, 4096
     memory = poisoned(len(declared) + 2 * guard, torch.uint8, declared.device)
-    yield open_rig(**options, workspace=memory[guard:-guard])
+    yield trial.open(**options, workspace=memory[guard:-guard])
     assert (memory[:guard] == 0xFF).all()
     assert (memory[-guard:] == 0xFF).all()
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "mla-expand"])
-def test_the_declared_workspace_serves_the_largest_batches(open_rig, driver, name):
-    rows, new, context = (3, 8, 48) if driver.emulated else (9, 40, 448)
+@case()
+@each("name", [*FAMILIES, "mla-expand"])
+def the_declared_workspace_serves_the_largest_batches(trial: Trial, name: str) -> None:
+    rows, new, context = (3, 8, 48) if trial.driver.emulated else (9, 40, 448)
     limits = hal.Limits(rows, rows * new, context, drafts=LIMITS.drafts)
-    options = {"limits": limits, "num_pages": 256, "context_chunk": context}
-    with exact_workspace(open_rig, layers={name: CATALOGUE[name]}, **options) as rig:
+    options: dict[str, Any] = {"limits": limits, "num_pages": 256, "context_chunk": context}
+    with exact_workspace(trial, layers={name: trial.layer(name)}, **options) as rig:
         sequences = [rig.imagine(context - new - 4) for _ in range(rows)]
         rig.run(*(Row(sequence, new) for sequence in sequences))
         rig.run(*(Row(sequence, 4) for sequence in sequences))
 
 
-@pytest.mark.gpu
-def test_the_declared_workspace_serves_a_bucket_of_512_rows(open_rig):
+@case(on_device=True)
+def the_declared_workspace_serves_a_bucket_of_512_rows(trial: Trial) -> None:
     layers = {"wide": Paged(hal.Attention(heads=32, kv_heads=2, head_dim=128))}
     limits, bucket = hal.Limits(512, 512, context=2048), hal.Bucket(512, 512, max_new=1)
-    with exact_workspace(open_rig, layers=layers, limits=limits, num_pages=640) as rig:
+    with exact_workspace(trial, layers=layers, limits=limits, num_pages=640) as rig:
         rows = [Row(rig.sequence(), 1) for _ in range(511)]
         rig.run(*rows, Row(rig.imagine(2047), 1), bucket=bucket)
 
 
-def test_a_workspace_one_byte_short_is_refused_with_both_sizes(open_rig, driver):
+@case()
+def a_workspace_one_byte_short_is_refused_with_both_sizes(trial: Trial) -> None:
     names = ("attention", "mla-expand")
     limits = replace(LIMITS, lanes=2)
-    size = open_rig(*names, limits=limits).runtime.workspace.nbytes
-    short = torch.empty(size - 1, dtype=torch.uint8, device=driver.device)
-    with pytest.raises(hal.HalError) as refusal:
-        open_rig(*names, limits=limits, workspace=short)
-    assert_names(refusal.value, size, size - 1)
+    size = trial.open(*names, limits=limits).runtime.workspace.nbytes
+    short = torch.empty(size - 1, dtype=torch.uint8, device=trial.driver.device)
+    with refused(naming=[size, size - 1]):
+        trial.open(*names, limits=limits, workspace=short)

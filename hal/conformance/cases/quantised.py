@@ -1,71 +1,79 @@
 """Caches of another type than the activations: the encoding belongs to the cache."""
 
 from dataclasses import replace
+from typing import Any
 
-import pytest
 import torch
+from torch import Tensor
 
 import hal
-
-from .harness import CATALOGUE, Row, assert_same_bits
-from .harness.layers import Paged
+from hal.conformance.case import case, each
+from hal.conformance.harness import Layer, Rig, Row, assert_same_bits
+from hal.conformance.harness.layers import Paged
+from hal.conformance.trial import Trial
 
 NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8]
 
 
-def stored_as(name, cache_dtype, **scales):
-    layer = CATALOGUE[name]
+def stored_as(trial: Trial, name: str, cache_dtype: torch.dtype, **scales: Any) -> dict[str, Layer]:
+    layer = trial.layer(name)
     return {name: replace(layer, spec=replace(layer.spec, cache_dtype=cache_dtype), **scales)}
 
 
-def narrow_heads(cache_dtype):
+def narrow_heads(cache_dtype: torch.dtype) -> dict[str, Layer]:
     return {"attention": Paged(hal.Attention(4, 2, head_dim=32, cache_dtype=cache_dtype))}
 
 
-def attend_to_one(rig, k, v, **scales):
+def attend_to_one(rig: Rig, k: Tensor | None, v: Tensor | None, **scales: Any) -> Any:
     """With one key the output is its value, as the cache holds it."""
     step = rig.plan(hal.Batch([0], [1], [[1]]))
     q = torch.zeros(1, 4, 32, dtype=rig.dtype, device=rig.device)
     return step.attention("attention", q, k, v, **scales)
 
 
-@pytest.mark.parametrize("cache_dtype", NARROW[1:], ids=str)
-@pytest.mark.parametrize(
-    ("name", "scales"),
+@case()
+@each("cache_dtype", NARROW[1:])
+@each(
+    "name, scales",
     [("attention", {"k_scale": 2**-5, "v_scale": 2**-4}), ("mla-expand", {"latent_scale": 2**-5})],
-    ids=["attention", "mla"],
 )
-def test_each_encoding_with_its_scales(open_rig, name, scales, cache_dtype):
-    rig = open_rig(layers=stored_as(name, cache_dtype, **scales))
+def each_encoding_with_its_scales(
+    trial: Trial, name: str, scales: dict[str, float], cache_dtype: torch.dtype
+) -> None:
+    rig = trial.open(layers=stored_as(trial, name, cache_dtype, **scales))
     sequence = rig.sequence(13)
     rig.run(Row(sequence, 6))
     rig.run(Row(sequence, 1))
     rig.export(sequence)
 
 
-@pytest.mark.parametrize("name", ["attention", "mla"])
-def test_a_cache_wider_than_the_activations(open_rig, name):
-    rig = open_rig(layers=stored_as(name, torch.float32))
+@case()
+@each("name", ["attention", "mla"])
+def a_cache_wider_than_the_activations(trial: Trial, name: str) -> None:
+    rig = trial.open(layers=stored_as(trial, name, torch.float32))
     rig.run(Row(rig.sequence(13), 6), Row(rig.sequence(), 1))
     assert next(iter(rig.runtime.caches[name].values())).dtype == torch.float32
 
 
-@pytest.mark.parametrize("name", ["attention-fp8", "mla-fp8"])
-def test_scales_may_be_tensors(rig, name):
+@case()
+@each("name", ["attention-fp8", "mla-fp8"])
+def scales_may_be_tensors(rig: Rig, name: str) -> None:
     scales = {key: value for key, value in rig.parameters[name].items() if key.endswith("scale")}
     tensors = {key: torch.tensor([value], device=rig.device) for key, value in scales.items()}
     rig.parameters[name].update(tensors)
     rig.run(Row(rig.sequence(5), 6), Row(rig.sequence(), 1))
 
 
-@pytest.mark.parametrize(
-    ("cache_dtype", "one", "byte", "value"),
+@case()
+@each(
+    "cache_dtype, one, byte, value",
     [(torch.float8_e4m3fn, 0x38, 0x80, 0.0), (torch.float8_e4m3fnuz, 0x40, 0x7F, 240.0)],
-    ids=["e4m3fn", "e4m3fnuz"],
 )
-def test_fp8_variants_are_not_confused(open_rig, cache_dtype, one, byte, value):
+def fp8_variants_are_not_confused(
+    trial: Trial, cache_dtype: torch.dtype, one: int, byte: int, value: float
+) -> None:
     """`byte` is a number in this encoding and NaN in the other."""
-    rig = open_rig(layers=narrow_heads(cache_dtype))
+    rig = trial.open(layers=narrow_heads(cache_dtype))
     ones = torch.ones(1, 2, 32, dtype=rig.dtype, device=rig.device)
     assert (attend_to_one(rig, ones, ones, k_scale=1.0, v_scale=1.0) == 1).all()
     cell = rig.runtime.caches["attention"]["v"].view(torch.uint8)[1, 0]
@@ -74,9 +82,10 @@ def test_fp8_variants_are_not_confused(open_rig, cache_dtype, one, byte, value):
     assert (attend_to_one(rig, None, None, k_scale=1.0, v_scale=1.0) == value).all()
 
 
-@pytest.mark.parametrize("cache_dtype", NARROW, ids=str)
-def test_writes_round_to_nearest_and_saturate(open_rig, cache_dtype):
-    rig = open_rig(layers=narrow_heads(cache_dtype))
+@case()
+@each("cache_dtype", NARROW)
+def writes_round_to_nearest_and_saturate(trial: Trial, cache_dtype: torch.dtype) -> None:
+    rig = trial.open(layers=narrow_heads(cache_dtype))
     largest = 127 if cache_dtype == torch.int8 else torch.finfo(cache_dtype).max  # on both sides
     # No value here is half-way between two of any encoding, and some round up to a power of two.
     values = torch.tensor(

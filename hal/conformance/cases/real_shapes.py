@@ -1,15 +1,13 @@
 """The layers of real models, at lengths that fill the device, with references computed on it."""
 
 import math
-
-import pytest
+from typing import Any
 
 import hal
-
-from .harness import PAD, Row
-from .harness.layers import Conv, Latent, Linear, Mamba, Paged, Ragged
-
-pytestmark = pytest.mark.gpu
+from hal.conformance.case import case, each
+from hal.conformance.harness import PAD, Rig, Row
+from hal.conformance.harness.layers import Conv, Latent, Linear, Mamba, Paged, Ragged
+from hal.conformance.trial import Trial
 
 LIMITS = hal.Limits(rows=32, tokens=4608, context=8192, drafts=3)
 MLA = hal.LatentAttention(heads=16, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128)
@@ -28,20 +26,18 @@ REAL = {
 }
 
 
-@pytest.fixture
-def open_real(open_rig, driver, name):
-    def open_real(**sizes):
-        options = {"limits": LIMITS, "home": driver.device, "context_chunk": 1024}
-        return open_rig(layers={name: REAL[name]}, **options, **sizes)
-
-    return open_real
+def open_real(trial: Trial, name: str, **sizes: Any) -> Rig:
+    home = trial.driver.device
+    return trial.open(
+        layers={name: REAL[name]}, limits=LIMITS, home=home, context_chunk=1024, **sizes
+    )
 
 
-@pytest.mark.parametrize("name", REAL)
-def test_a_model_sized_layer_serves_a_crowd(open_real, name, whole_device):
+@case(on_device=True)
+@each("name", REAL)
+def a_model_sized_layer_serves_a_crowd(trial: Trial, name: str) -> None:
     """Thousands of programs run at once here, so a race between them has room to show."""
-    rig = open_real(num_pages=512, num_slots=24)
-    assert "fallback" not in rig.runtime.explain()
+    rig = open_real(trial, name, num_pages=512, num_slots=24)
     long, saved = rig.sequence(), rig.sequence()
     crowd = [rig.sequence() for _ in range(12)]
     rig.run(*(Row(sequence, 1 + 5 * index) for index, sequence in enumerate(crowd)))
@@ -49,23 +45,24 @@ def test_a_model_sized_layer_serves_a_crowd(open_real, name, whole_device):
         rig.run(*(Row(sequence, 4, drafts=3) for sequence in crowd))
         for index, sequence in enumerate(crowd):
             sequence.withdraw((index + turn) % 3)
-    with whole_device():
+    with trial.whole_device():
         rig.run(Row(long, 1300 if rig.layers[name].has_lse else 3001, 3, {1029: saved}))
         rig.run(Row(crowd[0], 1), Row(saved, 300), PAD, Row(long.withdraw(2), 4), Row(crowd[1], 70))
 
 
-@pytest.mark.parametrize("name", ["gqa", "mla", "conv", "mamba2", "lightning"])
-def test_an_allocated_cache_past_2_to_the_31(open_real, name, whole_device):
-    [(_, parts)] = open_real(num_pages=2, num_slots=2).layouts().values()
+@case(on_device=True)
+@each("name", ["gqa", "mla", "conv", "mamba2", "lightning"])
+def an_allocated_cache_past_2_to_the_31(trial: Trial, name: str) -> None:
+    [(_, parts)] = open_real(trial, name, num_pages=2, num_slots=2).layouts().values()
     count = 2**31 // max(math.prod(part.shape) for part in parts.values()) + 9
 
-    def run():
-        rig = open_real(num_pages=count, num_slots=count)
+    def run() -> None:
+        rig = open_real(trial, name, num_pages=count, num_slots=count)
         [pool] = rig.pools.values()
         pool.free = list(range(count))
         sequence = rig.sequence(40, drafts=2)
         rig.run(Row(rig.fork(sequence, back=1), 1), Row(rig.sequence(), 2))
         rig.run(Row(rig.receive(rig.export(sequence), sequence), 7))
 
-    with whole_device():
+    with trial.whole_device():
         run()

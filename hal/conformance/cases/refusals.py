@@ -1,15 +1,17 @@
 """Rule 10: a refusal comes before anything is written or retired, and names value and limit."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-import pytest
 import torch
 
 import hal
+from hal.conformance.case import case, each
+from hal.conformance.harness import FAMILIES, LIMITS, MemoryImage, Rig, Row, assert_names, poisoned
+from hal.conformance.trial import Trial
 
-from .harness import CATALOGUE, FAMILIES, LIMITS, MemoryImage, Rig, Row, assert_names, poisoned
-
-GOOD = {"past": [20, 0], "new": [2, 6], "pages": [[11, 12], [13]], "slots": [5, 7]}
+GOOD: dict[str, Any] = {"past": [20, 0], "new": [2, 6], "pages": [[11, 12], [13]], "slots": [5, 7]}
 TEN_ROWS = {
     "past": [0] * 10,
     "new": [1] * 10,
@@ -17,8 +19,10 @@ TEN_ROWS = {
     "slots": range(10),
 }
 
+Fault = tuple[dict[str, Any], list[Any]]
+
 # Changes to GOOD, and what the refusal has to name. There are 48 pages of 16 and 14 slots.
-BAD_BATCHES = {
+BAD_BATCHES: dict[str, Fault] = {
     "page too high": ({"pages": [[11, 53], [13]]}, [53, 48]),
     "page one past the end": ({"pages": [[48, 12], [13]]}, [48]),
     "page negative": ({"pages": [[11, 12], [-3]]}, [-3]),
@@ -52,7 +56,7 @@ BAD_BATCHES = {
     "past the context": ({"past": [450, 0], "pages": [range(14, 44), [13]]}, [452, 448]),
     "unknown group": ({"pages": {"fill": GOOD["pages"]}}, ["full"]),
 }
-BAD_PLANS = {
+BAD_PLANS: dict[str, Fault] = {
     "lane": ({"lane": 5}, [5, 2]),
     "group": ({"groups": ["fill"]}, ["fill"]),
     "bucket rows": ({"bucket": hal.Bucket(1, 16, 8)}, [2, 1]),
@@ -87,81 +91,97 @@ BAD_OPTIONS = [
 ]
 
 
-def refused(function, *arguments, **keywords):
-    with pytest.raises(hal.HalError) as refusal:
+def refusal(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> hal.HalError:
+    try:
         function(*arguments, **keywords)
-    return refusal.value
+    except hal.HalError as error:
+        return error
+    raise AssertionError("this was accepted, and must be refused with a HalError")
 
 
-@pytest.fixture
-def hybrid(driver):
-    layers = {name: CATALOGUE[name] for name in ("attention", "conv")}
-    return Rig(driver, torch.float32, layers, page_size=16, num_slots=14)
+def open_hybrid(trial: Trial) -> Rig:
+    return trial.open("attention", "conv", page_size=16, num_slots=14)
 
 
-@pytest.mark.parametrize("fault", BAD_BATCHES)
-def test_plan_refuses_a_batch(hybrid, fault):
+@case(one_dtype=True)
+@each("fault", BAD_BATCHES)
+def plan_refuses_a_batch(trial: Trial, fault: str) -> None:
+    hybrid = open_hybrid(trial)
     changes, named = BAD_BATCHES[fault]
     hybrid.runtime.plan(hal.Batch(**GOOD))
-    assert_names(refused(hybrid.runtime.plan, hal.Batch(**GOOD | changes)), *named)
+    assert_names(refusal(hybrid.runtime.plan, hal.Batch(**GOOD | changes)), *named)
 
 
-@pytest.mark.parametrize("fault", BAD_PLANS)
-def test_plan_refuses_an_option(hybrid, fault):
+@case(one_dtype=True)
+@each("fault", BAD_PLANS)
+def plan_refuses_an_option(trial: Trial, fault: str) -> None:
+    hybrid = open_hybrid(trial)
     options, named = BAD_PLANS[fault]
-    assert_names(refused(hybrid.runtime.plan, hal.Batch(**GOOD), **options), *named)
+    assert_names(refusal(hybrid.runtime.plan, hal.Batch(**GOOD), **options), *named)
 
 
-def test_refused_plans_leave_the_step_alive(hybrid):
+@case(one_dtype=True)
+def refused_plans_leave_the_step_alive(trial: Trial) -> None:
+    hybrid = open_hybrid(trial)
     work = hybrid.prepare(Row(hybrid.sequence(), 6), Row(hybrid.sequence(), 1))
     step = hybrid.plan(work.batch)
     for changes, _ in BAD_BATCHES.values():
-        refused(hybrid.runtime.plan, hal.Batch(**GOOD | changes))
-    refused(hybrid.runtime.plan, hal.Batch(**GOOD), bucket=hal.Bucket(1, 16, 8))
+        refusal(hybrid.runtime.plan, hal.Batch(**GOOD | changes))
+    refusal(hybrid.runtime.plan, hal.Batch(**GOOD), bucket=hal.Bucket(1, 16, 8))
     assert not work.image.changes()
     hybrid.verify(work, hybrid.forward(step, work.inputs))
 
 
-@pytest.mark.parametrize(("name", "changes", "named"), BAD_SPECS, ids=str)
-def test_open_and_layout_refuse_a_spec(driver, name, changes, named):
-    spec, dtype = replace(CATALOGUE[name].spec, **changes), torch.float32
-    assert_names(refused(driver.open, {"layer": spec}, LIMITS, dtype=dtype), *named)
-    assert_names(refused(driver.layout, spec, LIMITS, dtype, 16), *named)
+@case(one_dtype=True)
+@each("name, changes, named", BAD_SPECS)
+def open_and_layout_refuse_a_spec(
+    trial: Trial, name: str, changes: dict[str, Any], named: list[Any]
+) -> None:
+    spec, dtype = replace(trial.layer(name).spec, **changes), torch.float32
+    assert_names(refusal(trial.driver.open, {"layer": spec}, LIMITS, dtype=dtype), *named)
+    assert_names(refusal(trial.driver.layout, spec, LIMITS, dtype, 16), *named)
 
 
-@pytest.mark.parametrize(("options", "named"), BAD_OPTIONS, ids=lambda value: str(value)[:40])
-def test_open_refuses_an_option(driver, options, named):
-    layers = {name: CATALOGUE[name] for name in ("attention", "conv")}
-    assert_names(refused(Rig, driver, layers=layers, **{"dtype": torch.float32} | options), *named)
+@case(one_dtype=True)
+@each("options, named", BAD_OPTIONS)
+def open_refuses_an_option(trial: Trial, options: dict[str, Any], named: list[Any]) -> None:
+    layers = trial.open("attention", "conv").layers
+    assert_names(
+        refusal(Rig, trial.driver, layers=layers, **{"dtype": torch.float32} | options), *named
+    )
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "window"])
-def test_a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig, name):
+@case()
+@each("name", [*FAMILIES, "window"])
+def a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig: Rig, name: str) -> None:
     work = rig.prepare(Row(rig.sequence(), 11), Row(rig.sequence(), 2))
     step, inputs = rig.plan(work.batch), work.inputs[name]
     out = poisoned(rig.output_shape(name, 13), rig.dtype, rig.device)
     other = torch.float16 if rig.dtype == torch.float32 else torch.float32
 
-    def refusal(**wrong):
-        return refused(rig.call, step, name, inputs | {"out": out}, **wrong)
+    def refusing(**wrong: Any) -> hal.HalError:
+        return refusal(rig.call, step, name, inputs | {"out": out}, **wrong)
 
     for key, tensor in (inputs | rig.parameters[name] | {"out": out}).items():
         size = tensor.shape[-1]
-        assert_names(refusal(**{key: torch.cat([tensor] * 3, -1)}), key, 3 * size, size)
-        assert_names(refusal(**{key: tensor[None]}), key)
-        assert_names(refusal(**{key: tensor.double()}), key, "float64")
-        assert_names(refusal(**{key: tensor.to("meta")}), key, "meta")
+        assert_names(refusing(**{key: torch.cat([tensor] * 3, -1)}), key, 3 * size, size)
+        assert_names(refusing(**{key: tensor[None]}), key)
+        assert_names(refusing(**{key: tensor.double()}), key, "float64")
+        assert_names(refusing(**{key: tensor.to("meta")}), key, "meta")
         if key in inputs or key == "out":
-            assert_names(refusal(**{key: tensor[:12]}), key, 12, 13)
-        if key in inputs.keys() - {"dt"} or key == "out":
-            assert_names(refusal(**{key: tensor.to(other)}), key, str(other).removeprefix("torch."))
+            assert_names(refusing(**{key: tensor[:12]}), key, 12, 13)
+        if key in inputs.keys() - rig.layers[name].any_float or key == "out":
+            assert_names(
+                refusing(**{key: tensor.to(other)}), key, str(other).removeprefix("torch.")
+            )
     assert not work.image.changes()
     assert out.isnan().all()
     rig.verify(work, rig.forward(step, work.inputs))
 
 
-@pytest.mark.parametrize(
-    ("name", "wrong", "named"),
+@case()
+@each(
+    "name, wrong, named",
     [
         ("attention", {"k_scale": 0.5}, "k_scale"),
         ("attention", {"v_scale": 0.5}, "v_scale"),
@@ -172,34 +192,38 @@ def test_a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig, name):
         ("window", {"sinks": None}, "sinks"),
         ("mla", {"latent_scale": 0.5}, "latent_scale"),
     ],
-    ids=str,
 )
-def test_no_argument_is_ignored(rig, name, wrong, named):
+def no_argument_is_ignored(rig: Rig, name: str, wrong: dict[str, Any], named: str) -> None:
     work = rig.prepare(Row(rig.sequence(), 3))
     wrong = {k: v.to(rig.device) if isinstance(v, torch.Tensor) else v for k, v in wrong.items()}
-    assert_names(refused(rig.call, rig.plan(work.batch), name, work.inputs[name], **wrong), named)
+    assert_names(refusal(rig.call, rig.plan(work.batch), name, work.inputs[name], **wrong), named)
     assert not work.image.changes()
 
 
-def test_a_call_refuses_the_wrong_layer(hybrid):
+@case(one_dtype=True)
+def a_call_refuses_the_wrong_layer(trial: Trial) -> None:
+    hybrid = open_hybrid(trial)
     work = hybrid.prepare(Row(hybrid.sequence(), 3))
     step, inputs = hybrid.plan(work.batch), work.inputs["attention"]
-    assert_names(refused(step.attention, "absent", **inputs), "absent")
-    assert_names(refused(step.attention, "conv", **inputs), "conv")
+    assert_names(refusal(step.attention, "absent", **inputs), "absent")
+    assert_names(refusal(step.attention, "conv", **inputs), "conv")
 
 
-def test_the_reader_of_a_shared_cache_may_not_write(open_rig):
-    rig = open_rig(layers=dict.fromkeys("ab", CATALOGUE["attention"]), shared={"b": "a"})
+@case()
+def the_reader_of_a_shared_cache_may_not_write(trial: Trial) -> None:
+    rig = trial.open(layers=dict.fromkeys("ab", trial.layer("attention")), shared={"b": "a"})
     work = rig.prepare(Row(rig.sequence(), 3))
-    assert_names(refused(rig.plan(work.batch).attention, "b", **work.inputs["b"]), "b")
+    assert_names(refusal(rig.plan(work.batch).attention, "b", **work.inputs["b"]), "b")
     assert not work.image.changes()
 
 
-@pytest.mark.parametrize(
-    ("pairs", "named"), [([(1, 2), (3, 53)], [53, 48]), ([(-3, 2)], [-3]), ([(1, 9), (2, 9)], [9])]
-)
-def test_copy_pages_refuses_bad_pairs(hybrid, pairs, named):
+@case(one_dtype=True)
+@each("pairs, named", [([(1, 2), (3, 53)], [53, 48]), ([(-3, 2)], [-3]), ([(1, 9), (2, 9)], [9])])
+def copy_pages_refuses_bad_pairs(
+    trial: Trial, pairs: list[tuple[int, int]], named: list[Any]
+) -> None:
+    hybrid = open_hybrid(trial)
     hybrid.runtime.caches["attention"]["k"][1].zero_()
     image = MemoryImage(hybrid.runtime.caches)
-    assert_names(refused(hybrid.runtime.copy_pages, pairs), *named)
+    assert_names(refusal(hybrid.runtime.copy_pages, pairs), *named)
     assert not image.changes()

@@ -1,20 +1,36 @@
 """Rules 2, 5 and 6: rows are independent, scratch is not trusted, and padding does nothing."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-import pytest
 import torch
+from torch import Tensor
 
 import hal
-
-from .harness import CACHED, FAMILIES, LIMITS, PAD, PAGED, Row, assert_same_bits, poison
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
+    CACHED,
+    FAMILIES,
+    LIMITS,
+    PAD,
+    PAGED,
+    Rig,
+    Row,
+    Tokens,
+    assert_same_bits,
+    poison,
+)
+from hal.conformance.trial import Trial
 
 WITH_EXPAND = [*FAMILIES, "mla-expand"]
+COMPANY = {"alone": (), "after-3": (3,), "after-129": (129,), "after-61-rows": (2,) * 61}
 
 
-@pytest.mark.parametrize("name", WITH_EXPAND)
-def test_rows_come_in_any_order(rig):
+@case()
+@each("name", WITH_EXPAND)
+def rows_come_in_any_order(rig: Rig) -> None:
     """The short and long rows interleave, and 3 tokens is a prefill that takes the short kernel."""
     decoding, prefilling = rig.sequence(), rig.sequence()
     rig.run(Row(decoding, 6), Row(prefilling, 1))
@@ -24,13 +40,14 @@ def test_rows_come_in_any_order(rig):
         rig.run(*(rows[index] for index in order))
 
 
-@pytest.mark.parametrize("name", WITH_EXPAND)
-def test_a_neighbours_values_never_change_a_bit(rig):
-    def watched(neighbour_seed, gain):
+@case()
+@each("name", WITH_EXPAND)
+def a_neighbours_values_never_change_a_bit(rig: Rig) -> None:
+    def watched(neighbour_seed: int, gain: int) -> object:
         long, short = rig.sequence(seed=1), rig.sequence(seed=2)
         first, second = (rig.sequence(seed=neighbour_seed + offset) for offset in (0, 1))
 
-        def amplify(row, tokens):
+        def amplify(row: Row, tokens: dict[str, Tokens]) -> None:
             if row.sequence in (first, second):
                 for arguments in tokens.values():
                     arguments.get("v", arguments.get("x", torch.ones(1))).mul_(gain)
@@ -42,17 +59,20 @@ def test_a_neighbours_values_never_change_a_bit(rig):
     assert_same_bits(watched(10, gain=1), watched(20, gain=16))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("before", [(), (3,), (129,), (2,) * 61], ids=lambda rows: f"{sum(rows)}")
-def test_a_long_row_in_any_company(open_rig, driver, name, before):
-    rig = open_rig(name, limits=replace(LIMITS, rows=62), num_pages=96, num_slots=62)
-    before, length = (before[:5], 70) if driver.emulated else (before, 300)
+@case()
+@each("name", FAMILIES)
+@each("company", COMPANY)
+def a_long_row_in_any_company(trial: Trial, name: str, company: str) -> None:
+    before = COMPANY[company]
+    rig = trial.open(name, limits=replace(LIMITS, rows=62), num_pages=96, num_slots=62)
+    before, length = (before[:5], 70) if trial.driver.emulated else (before, 300)
     rig.run(*(Row(rig.sequence(), new) for new in (*before, length)))
 
 
-@pytest.mark.parametrize("name", PAGED)
-@pytest.mark.parametrize("new", [1, 6])
-def test_a_row_reads_pages_that_another_writes_in_the_same_step(rig, new):
+@case()
+@each("name", PAGED)
+@each("new", [1, 6])
+def a_row_reads_pages_that_another_writes_in_the_same_step(rig: Rig, new: int) -> None:
     writer, reader = rig.sequence(seed=5), rig.sequence(seed=5)
     page = rig.runtime.page_size
     rig.prepare(Row(reader, page))  # the same tokens as the writer's, never run
@@ -61,9 +81,10 @@ def test_a_row_reads_pages_that_another_writes_in_the_same_step(rig, new):
     rig.verify(work, rig.forward(rig.plan(work.batch), work.inputs))
 
 
-@pytest.mark.parametrize("name", WITH_EXPAND)
-def test_shared_scratch_may_hold_anything(rig):
-    def request(fill):
+@case()
+@each("name", WITH_EXPAND)
+def shared_scratch_may_hold_anything(rig: Rig) -> None:
+    def request(fill: Callable[[Tensor], object]) -> object:
         sequence, results = rig.sequence(seed=3), []
         for new in (20, 5, 1):
             work = rig.prepare(Row(sequence, new))
@@ -75,8 +96,9 @@ def test_shared_scratch_may_hold_anything(rig):
     assert_same_bits(request(poison), request(torch.Tensor.zero_))
 
 
-@pytest.mark.parametrize("name", WITH_EXPAND)
-def test_padding_rows_anywhere(rig):
+@case()
+@each("name", WITH_EXPAND)
+def padding_rows_anywhere(rig: Rig) -> None:
     """Rows of 2 and 6 tokens, as if right-padded to 6: the padding neither decays nor flushes."""
     short, long = rig.sequence(), rig.sequence()
     rig.run(PAD, Row(long, 6), PAD, PAD, Row(short, 2), PAD, spare=4)
@@ -85,16 +107,18 @@ def test_padding_rows_anywhere(rig):
     rig.export(short)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize(("rows", "spare"), [(0, 0), (2, 0), (2, 3)])
-def test_a_step_of_nothing(rig, rows, spare):
+@case()
+@each("name", FAMILIES)
+@each("rows, spare", [(0, 0), (2, 0), (2, 3)])
+def a_step_of_nothing(rig: Rig, rows: int, spare: int) -> None:
     assert rig.run(*[PAD] * rows, spare=spare) == [{}] * rows
 
 
-@pytest.mark.parametrize("name", CACHED)
-@pytest.mark.parametrize("form", ["array", "int32", "int64"])
-def test_fields_may_be_arrays_or_tensors(rig, form):
-    def convert(values):
+@case()
+@each("name", CACHED)
+@each("form", ["array", "int32", "int64"])
+def fields_may_be_arrays_or_tensors(rig: Rig, form: str) -> None:
+    def convert(values: Any) -> Any:
         if values is None:
             return None
         if isinstance(values[0], list):

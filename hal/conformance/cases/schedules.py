@@ -2,34 +2,22 @@
 
 import random
 
-import pytest
-from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis import strategies as st
+from hal.conformance.case import Declined, case, each
+from hal.conformance.harness import CACHED, WITH_A_CACHE
+from hal.conformance.harness.schedules import Schedule
+from hal.conformance.trial import Trial
 
-from .harness import CACHED, CATALOGUE, WITH_A_CACHE, Rig
-from .harness.schedules import Schedule
+SEEDS = (0, 413408, 11670, 376, 15909, 29297, 253, 402)
 
 
-@pytest.mark.parametrize("name", WITH_A_CACHE)
-def test_random_schedules_equal_one_pass(driver, dtype, name):
-    if driver.emulated and name not in (*CACHED, "window", "mla-expand"):
-        pytest.skip("too slow under emulation, where the plain layers stand for the variants")
-    layers = {name: CATALOGUE[name]}
-    options = {"num_pages": 128, "context_chunk": 48}
-    steps = 5 if driver.emulated else 12
-
-    @settings(
-        max_examples=2 if driver.emulated else 8 if name in CACHED else 3,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],  # a seed does not shrink
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.integers(0, 2**32))
-    def holds(seed):
-        rig = Rig(driver, dtype, layers, **options)
-        other = Rig(driver, dtype, layers, page_size=5, num_pages=400)
-        Schedule(rig, other, random.Random(f"{name}/{dtype}/{seed}")).play(steps)
-
-    holds()
+@case(slow=True)
+@each("name", WITH_A_CACHE)
+def random_schedules_equal_one_pass(trial: Trial, name: str) -> None:
+    emulated = trial.driver.emulated
+    if emulated and name not in (*CACHED, "window", "mla-expand"):
+        raise Declined("too slow under emulation, where the plain layers stand for the variants")
+    for seed in SEEDS[: 2 if emulated else 8 if name in CACHED else 3]:
+        rig = trial.open(name, num_pages=128, context_chunk=48)
+        other = trial.open(name, page_size=5, num_pages=400)
+        choices = random.Random(f"{name}/{trial.dtype}/{seed}")
+        Schedule(rig, other, choices).play(5 if emulated else 12)

@@ -1,13 +1,13 @@
 """Sizes that may change a driver's tiles or cut its rows: long rows, few heads, many drafts."""
 
-import pytest
 import torch
 
 import hal
-
-from .harness import CATALOGUE, PAD, Row
-from .harness.compare import assert_same_bits
-from .harness.layers import Linear, Mamba
+from hal.conformance.case import case, each
+from hal.conformance.harness import PAD, Rig, Row
+from hal.conformance.harness.compare import assert_same_bits
+from hal.conformance.harness.layers import Linear, Mamba
+from hal.conformance.trial import Trial
 
 LIMITS = hal.Limits(rows=6, tokens=2560, context=4096, drafts=3)
 NEARBY = {
@@ -18,7 +18,7 @@ NEARBY = {
 }
 
 
-def serve(rig):
+def serve(rig: Rig) -> None:
     long, short, saved = rig.sequence(5), rig.sequence(9), rig.sequence()
     rig.run(Row(long, 3, drafts=2))  # leaves tokens in the ring
     rig.run(Row(short, 7), PAD, Row(long.withdraw(1), 715, 2, {700: saved}), Row(rig.sequence(), 1))
@@ -26,33 +26,35 @@ def serve(rig):
     rig.run(Row(short, 1), Row(long, 1))
 
 
-@pytest.mark.every_dtype
-@pytest.mark.parametrize("name", ["mamba2", "linear-odd"])
-def test_a_long_row_among_short_ones(open_rig, name):
-    serve(open_rig(layers={name: CATALOGUE[name]}, limits=LIMITS))
+@case(every_dtype=True)
+@each("name", ["mamba2", "linear-odd"])
+def a_long_row_among_short_ones(trial: Trial, name: str) -> None:
+    serve(trial.open(name, limits=LIMITS))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", NEARBY)
-def test_shapes_near_those_of_real_models(open_rig, driver, name):
-    serve(open_rig(layers={name: NEARBY[name]}, limits=LIMITS, home=driver.device))
+@case(on_device=True)
+@each("name", NEARBY)
+def shapes_near_those_of_real_models(trial: Trial, name: str) -> None:
+    serve(trial.open(layers={name: NEARBY[name]}, limits=LIMITS, home=trial.driver.device))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["mamba2", "linear"])
-def test_several_long_rows_in_a_larger_bucket(open_rig, name):
-    rig = open_rig(layers={name: CATALOGUE[name]}, limits=LIMITS)
+@case(on_device=True)
+@each("name", ["mamba2", "linear"])
+def several_long_rows_in_a_larger_bucket(trial: Trial, name: str) -> None:
+    rig = trial.open(name, limits=LIMITS)
     rows = [Row(rig.sequence(3), new, 1) for new in (40, 1100, 129, 640)]
     rig.run(*rows, spare=100, bucket=hal.Bucket(6, 2048, 1200))
 
 
-@pytest.mark.gpu
-def test_one_key_broadcast_over_a_long_row(driver, dtype):
+@case(on_device=True)
+def one_key_broadcast_over_a_long_row(trial: Trial) -> None:
     """A token stride of 0 is a view like any other."""
-    layers = {"linear": CATALOGUE["linear"].spec}
-    runtime = driver.open(layers, LIMITS, dtype=dtype, num_slots=1)
-    q, k, v = (torch.randn(600, 2, n, device=driver.device).to(dtype) for n in (32, 32, 16))
-    k, slopes = k[:1].expand(600, -1, -1), torch.full((2,), 0.1, device=driver.device)
+    layers = {"linear": trial.layer("linear").spec}
+    runtime = trial.runtime(layers, LIMITS, num_slots=1)
+    q, k, v = (
+        torch.randn(600, 2, n, device=trial.driver.device).to(trial.dtype) for n in (32, 32, 16)
+    )
+    k, slopes = k[:1].expand(600, -1, -1), torch.full((2,), 0.1, device=trial.driver.device)
     broadcast, dense = (
         runtime.plan(hal.Batch([0], [600], slots=[0])).linear_attention("linear", q, x, v, slopes)
         for x in (k, k.contiguous())
@@ -60,9 +62,10 @@ def test_one_key_broadcast_over_a_long_row(driver, dtype):
     assert_same_bits(broadcast, dense, "the output")
 
 
-@pytest.mark.parametrize("name", ["mamba2", "linear"])
-def test_seven_drafts_wrap_their_ring(open_rig, name):
-    rig = open_rig(layers={name: CATALOGUE[name]}, limits=hal.Limits(2, 64, 256, drafts=7))
+@case()
+@each("name", ["mamba2", "linear"])
+def seven_drafts_wrap_their_ring(trial: Trial, name: str) -> None:
+    rig = trial.open(name, limits=hal.Limits(2, 64, 256, drafts=7))
     a, b = rig.sequence(3), rig.sequence(11)
     for turn in range(9):
         rig.run(Row(a, 8, drafts=7), Row(b, 1))
@@ -70,7 +73,8 @@ def test_seven_drafts_wrap_their_ring(open_rig, name):
         rig.run(Row(b, 1))
 
 
-def test_seven_drafts_add_at_most_a_fifth_to_a_slot(driver, dtype):
+@case()
+def seven_drafts_add_at_most_a_fifth_to_a_slot(trial: Trial) -> None:
     spec = hal.Mamba2(heads=128, head_dim=64, state_size=128, groups=8)
-    parts = driver.layout(spec, hal.Limits(1, 8, 8, drafts=7), dtype)
+    parts = trial.layout(spec, hal.Limits(1, 8, 8, drafts=7), trial.dtype)
     assert sum(part.bytes for part in parts.values()) <= 1.2 * 128 * 64 * 128 * 4

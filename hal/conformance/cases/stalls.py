@@ -1,26 +1,36 @@
 """Rule 9: after `open` and `bind`, nothing compiles and the host does not wait for the device."""
 
 import contextlib
+import importlib
 import multiprocessing
+import sys
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-import pytest
 import torch
 
 import hal
-
-from .harness import CACHED, CATALOGUE, FAMILIES, PAD, Rig, Row
-from .harness.allocators import Interleaved
-from .harness.lanes import forward_split, joined
-from .harness.views import LAYOUTS
-
-pytestmark = pytest.mark.gpu
+from hal.conformance.case import Declined, case, each
+from hal.conformance.harness import (
+    CACHED,
+    CATALOGUE,
+    FAMILIES,
+    PAD,
+    Rig,
+    Row,
+    Work,
+)
+from hal.conformance.harness.allocators import Interleaved
+from hal.conformance.harness.lanes import forward_split, joined
+from hal.conformance.harness.views import LAYOUTS
+from hal.conformance.trial import Trial
 
 SERVED = (*FAMILIES, "window", "attention-fp8", "mla-expand", "mamba2-plain")
 BUSY_CYCLES = 10**9  # over half a second, far longer than the host needs to queue a step
 
 
-def serve_everything(rig):
+def serve_everything(rig: Rig) -> None:
     """Sizes of 1 and multiples of 16 are those on which a compiler specialises integers."""
     for tokens in (1, 2, 15, 16, 17, 255, 256, 257):
         sequence = rig.sequence(tokens)
@@ -40,17 +50,18 @@ def serve_everything(rig):
         rig.run(Row(rig.sequence(), 1), Row(rig.sequence(), 6))
 
 
-def kernels_compiled(driver_name, device, dtype, engine_owned):
+def kernels_compiled(
+    driver_name: str, device: str, dtype: torch.dtype, engine_owned: bool
+) -> tuple[list[str], list[str]]:
     """The kernels compiled, or loaded from the disk cache, while opening and while serving."""
-    from triton import knobs
-
-    compiled = []
+    knobs = importlib.import_module("triton.knobs")
+    compiled: list[str] = []
     knobs.compilation.listener = lambda *, src, **_: compiled.append(src.name)
     rig = Rig(
         hal.select(driver_name, device=device),
         dtype,
         {name: CATALOGUE[name] for name in SERVED},
-        allocate=Interleaved(device, gap=3) if engine_owned else None,
+        allocate=Interleaved(torch.device(device), gap=3) if engine_owned else None,
         num_pages=160,
         num_slots=32,
     )
@@ -59,10 +70,15 @@ def kernels_compiled(driver_name, device, dtype, engine_owned):
     return compiled[:opening], compiled[opening:]
 
 
-@pytest.mark.parametrize("engine_owned", [False, True])
-def test_nothing_compiles_while_serving(driver, dtype, engine_owned):
+@case(on_device=True)
+@each("engine_owned", [False, True])
+def nothing_compiles_while_serving(
+    driver: hal.Driver, dtype: torch.dtype, engine_owned: bool
+) -> None:
     """In a new process, where no earlier test has left a kernel behind."""
-    pytest.importorskip("triton")
+    driver.kernels()
+    if "triton" not in sys.modules:
+        raise Declined("the driver does not use Triton")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         job = pool.submit(kernels_compiled, driver.name, str(driver.device), dtype, engine_owned)
         opening, serving = job.result()
@@ -71,7 +87,7 @@ def test_nothing_compiles_while_serving(driver, dtype, engine_owned):
 
 
 @contextlib.contextmanager
-def waits_forbidden():
+def waits_forbidden() -> Iterator[None]:
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -79,7 +95,7 @@ def waits_forbidden():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def crowded_step(rig):
+def crowded_step(rig: Rig) -> Work:
     """Fresh and cached rows, short and long, with drafts, a fork, a snapshot and padding."""
     parent, a, b = (rig.sequence(length) for length in (40, 21, 5))
     return rig.prepare(
@@ -92,19 +108,25 @@ def crowded_step(rig):
     )
 
 
-@pytest.mark.parametrize("name", SERVED)
-def test_a_step_never_waits_for_the_device(rig):
+@case(on_device=True)
+@each("name", SERVED)
+def a_step_never_waits_for_the_device(rig: Rig) -> None:
     work = crowded_step(rig)
     with waits_forbidden():
         outputs = rig.forward(rig.plan(work.batch), work.inputs)
-        with pytest.raises(RuntimeError, match="synchroniz"):
+        try:
             torch.ones(1, device=rig.device).item()
+        except RuntimeError as error:
+            assert "synchroniz" in str(error)
+        else:
+            raise AssertionError("torch reports no wait at all, so this proves nothing")
     rig.verify(work, outputs)
 
 
-@pytest.mark.parametrize("name", ["attention-fp8"])
-def test_copies_writes_and_merges_never_wait(rig, name):
-    scales = {
+@case(on_device=True)
+@each("name", ["attention-fp8"])
+def copies_writes_and_merges_never_wait(rig: Rig, name: str) -> None:
+    scales: dict[str, Any] = {
         key: torch.tensor([value], device=rig.device) for key, value in rig.parameters[name].items()
     }
     work = rig.prepare(Row(rig.sequence(), 3))
@@ -113,14 +135,15 @@ def test_copies_writes_and_merges_never_wait(rig, name):
     with waits_forbidden():
         rig.runtime.write(name, inputs["k"], inputs["v"], locations, **scales)
         rig.runtime.copy_pages([(5, page)])
-        part = rig.call(rig.plan(work.batch), name, inputs, k=None, v=None, **scales)
+        part: Any = rig.call(rig.plan(work.batch), name, inputs, k=None, v=None, **scales)
         out, _ = rig.runtime.merge(*part, *part)
     rig.check_outputs(work, {name: (out, None)})
 
 
-def test_the_host_runs_ahead_of_a_busy_device(open_rig):
+@case(on_device=True)
+def the_host_runs_ahead_of_a_busy_device(trial: Trial) -> None:
     """Also sees waits on events, which torch's debug mode does not, and a reused upload buffer."""
-    rig = open_rig(*CACHED, "mla-expand")
+    rig = trial.open(*CACHED, "mla-expand")
     warm = crowded_step(rig)
     rig.verify(warm, rig.forward(rig.plan(warm.batch), warm.inputs))
     first, second = crowded_step(rig), rig.prepare(Row(rig.sequence(), 7), Row(rig.sequence(), 2))
@@ -135,14 +158,16 @@ def test_the_host_runs_ahead_of_a_busy_device(open_rig):
     rig.check_outputs(second, later)
 
 
-def test_after_orders_a_cut_row_across_streams(open_rig):
+@case(on_device=True)
+def after_orders_a_cut_row_across_streams(trial: Trial) -> None:
     """The first part's stream is held up, so the second finishes first unless it is ordered."""
-    rig = open_rig(*CACHED)
+    rig = trial.open(*CACHED)
     work = rig.prepare(Row(rig.sequence(5), 40))
-    streams, entries = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    entries: list[int] = []
 
     @contextlib.contextmanager
-    def on_lane(lane):
+    def on_lane(lane: int) -> Iterator[None]:
         with torch.cuda.stream(streams[lane]):
             if lane == 0 and entries:
                 torch.cuda._sleep(BUSY_CYCLES // 20)

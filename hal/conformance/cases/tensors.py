@@ -1,31 +1,44 @@
 """What a call accepts: views into fused projections, `out=`, and parameters of any float type."""
 
-import pytest
+from typing import Any
+
 import torch
 
-from .harness import FAMILIES, PAD, Row, assert_same_bits, poison, poisoned
-from .harness.views import LAYOUTS, widen_heads
+from hal.conformance.case import case, each
+from hal.conformance.harness import (
+    FAMILIES,
+    PAD,
+    Rig,
+    Row,
+    Work,
+    assert_same_bits,
+    poison,
+    poisoned,
+)
+from hal.conformance.harness.views import LAYOUTS, widen_heads
 
 EVERY_CALL = [*FAMILIES, "mla-expand"]
 
 
-def mixed_work(rig, spare=0):
+def mixed_work(rig: Rig, spare: int = 0) -> Work:
     return rig.prepare(Row(rig.sequence(), 7), PAD, Row(rig.sequence(3), 2), spare=spare)
 
 
-@pytest.mark.parametrize("name", EVERY_CALL)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_views_into_a_fused_projection(rig, name, layout):
+@case()
+@each("name", EVERY_CALL)
+@each("layout", LAYOUTS)
+def views_into_a_fused_projection(rig: Rig, name: str, layout: str) -> None:
     work = mixed_work(rig)
     rig.verify(
         work, {name: rig.call(rig.plan(work.batch), name, LAYOUTS[layout](work.inputs[name]))}
     )
 
 
-@pytest.mark.parametrize("name", ["mla", "conv", "mamba2", "linear", "window"])
-def test_parameters_may_be_views(rig, name):
+@case()
+@each("name", ["mla", "conv", "mamba2", "linear", "window"])
+def parameters_may_be_views(rig: Rig, name: str) -> None:
     """MLA's weights are slices of one matrix, and transposed in some engines."""
-    views = {
+    views: dict[str, Any] = {
         key: widen_heads(value, 3) if value.dim() < 3 else widen_heads(value.mT).mT
         for key, value in rig.parameters[name].items()
     }
@@ -33,9 +46,10 @@ def test_parameters_may_be_views(rig, name):
     rig.verify(work, {name: rig.call(rig.plan(work.batch), name, work.inputs[name], **views)})
 
 
-@pytest.mark.parametrize("name", EVERY_CALL)
-@pytest.mark.parametrize("margin", [0, 3])
-def test_out_is_filled_and_nothing_around_it(rig, name, margin):
+@case()
+@each("name", EVERY_CALL)
+@each("margin", [0, 3])
+def out_is_filled_and_nothing_around_it(rig: Rig, name: str, margin: int) -> None:
     work = mixed_work(rig, spare=2)
     shape = rig.output_shape(name, work.tokens + 2)
     memory = poisoned((shape[0] + 2, *shape[1:-1], shape[-1] + 2 * margin), rig.dtype, rig.device)
@@ -50,16 +64,18 @@ def test_out_is_filled_and_nothing_around_it(rig, name, margin):
     assert_same_bits(memory, poisoned(memory.shape, rig.dtype, rig.device))
 
 
-@pytest.mark.parametrize("name", ["window", "mla", "conv", "mamba2", "linear"])
-@pytest.mark.parametrize("other", [0, 1])
-def test_parameters_in_the_other_float_types(rig, other):
+@case()
+@each("name", ["window", "mla", "conv", "mamba2", "linear"])
+@each("other", [0, 1])
+def parameters_in_the_other_float_types(rig: Rig, other: int) -> None:
     types = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each != rig.dtype]
     rig.draw_parameters(types[other])
     rig.run(Row(rig.sequence(2), 1), Row(rig.sequence(), 6))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_parameters_that_require_gradients_are_accepted(rig, name):
+@case()
+@each("name", FAMILIES)
+def parameters_that_require_gradients_are_accepted(rig: Rig, name: str) -> None:
     """Modules hand over `nn.Parameter`s, and serve under inference mode."""
     for key, value in rig.parameters[name].items():
         rig.parameters[name][key] = torch.nn.Parameter(value)
@@ -67,8 +83,9 @@ def test_parameters_that_require_gradients_are_accepted(rig, name):
         rig.run(Row(rig.sequence(), 6), Row(rig.sequence(), 1))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_outputs_outlive_later_steps(rig):
+@case()
+@each("name", FAMILIES)
+def outputs_outlive_later_steps(rig: Rig) -> None:
     sequence = rig.sequence()
     work = rig.prepare(Row(sequence, 6), Row(rig.sequence(), 1))
     outputs = rig.forward(rig.plan(work.batch), work.inputs)

@@ -1,26 +1,38 @@
 """Ways in which engines lay out caches of their own, for `Rig(allocate=...)`."""
 
 import math
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
 
 import torch
+from torch import Tensor
+
+import hal
 
 from .memory import carve, poison, poisoned, sparse_pool
 
+Parts: TypeAlias = Mapping[str, hal.Part]
+Layouts: TypeAlias = Mapping[str, tuple[int, Parts]]  # by layer, with its pages or slots
+Caches: TypeAlias = dict[str, dict[str, Tensor]]
+Allocator: TypeAlias = Callable[[Layouts], Caches]
 
-def _round_up(size, multiple):
+
+def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
 class Interleaved:
     """One pool per layer whose pages hold every part, with `gap` elements after each page."""
 
-    def __init__(self, device, gap):
-        self.device, self.gap, self.pools, self.views = device, gap, [], []
+    def __init__(self, device: torch.device, gap: int) -> None:
+        self.device, self.gap = device, gap
+        self.pools: list[Tensor] = []
+        self.views: list[Tensor] = []
 
-    def __call__(self, layouts):
+    def __call__(self, layouts: Layouts) -> Caches:
         return {name: self._layer(count, parts) for name, (count, parts) in layouts.items()}
 
-    def _layer(self, count, parts):
+    def _layer(self, count: int, parts: Parts) -> dict[str, Tensor]:
         offsets, end = {}, 0
         for name, part in parts.items():
             offsets[name] = _round_up(end, part.align)
@@ -38,17 +50,17 @@ class Interleaved:
         self.views += views.values()
         return views
 
-    def gaps_are_intact(self):
+    def gaps_are_intact(self) -> bool:
         """Poisons the views, after which the pools must hold nothing else."""
         for view in self.views:
             poison(view)
         return all((pool == 0xFF).all() for pool in self.pools)
 
 
-def heads_first(device):
+def heads_first(device: torch.device) -> Allocator:
     """Paged parts that share the last axis of one [pages, heads, page_size, dims] tensor."""
 
-    def layer(count, parts):
+    def layer(count: int, parts: Parts) -> dict[str, Tensor]:
         first = next(iter(parts.values()))
         widths = [part.shape[-1] for part in parts.values()]
         shape = (count, *reversed(first.shape[:-1]), sum(widths))
@@ -58,7 +70,7 @@ def heads_first(device):
     return lambda layouts: {name: layer(*layout) for name, layout in layouts.items()}
 
 
-def separate(device, only=None):
+def separate(device: torch.device, only: Collection[str] | None = None) -> Allocator:
     """A plain tensor per part, or for `only` those parts."""
     return lambda layouts: {
         layer: {
@@ -70,7 +82,9 @@ def separate(device, only=None):
     }
 
 
-def far_apart(shapes, count, stride, device):
+def far_apart(
+    shapes: list[tuple[tuple[int, ...], torch.dtype]], count: int, stride: int, device: torch.device
+) -> list[Tensor]:
     """For each (shape, dtype), `count` blocks `stride` elements apart, in one sparse pool."""
     sizes = [_round_up(math.prod(shape) * dtype.itemsize, 256) for shape, dtype in shapes]
     widest = max(dtype.itemsize for _, dtype in shapes)

@@ -6,7 +6,7 @@ import torch
 
 import hal
 
-from .layers import Conv, Latent, Linear, Mamba, Paged, Ragged
+from .layers import Conv, Latent, Layer, Linear, Mamba, Paged, Ragged
 
 LIMITS = hal.Limits(rows=9, tokens=448, context=448, drafts=3, lanes=3)
 
@@ -15,7 +15,7 @@ _LATENT = hal.LatentAttention(heads=2, latent_dim=32, nope_dim=16, rope_dim=16, 
 _MAMBA = hal.Mamba2(heads=2, head_dim=16, state_size=32, groups=1)
 _LINEAR = hal.LinearAttention(heads=2, key_dim=32, value_dim=16)
 
-CATALOGUE = {
+CATALOGUE: dict[str, Layer] = {
     "attention": Paged(_ATTENTION),
     "window": Paged(hal.Attention(heads=2, kv_heads=1, head_dim=16, window=7, sinks=True)),
     "attention-odd": Paged(hal.Attention(6, 2, head_dim=24, value_dim=40, scale=0.3, soft_cap=2.0)),
@@ -43,7 +43,7 @@ CATALOGUE = {
 # Vendors' operators serve only the head sizes of real models. These then stand in for the above.
 _WIDE = hal.Attention(heads=4, kv_heads=2, head_dim=128)
 _WIDE_LATENT = hal.LatentAttention(2, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128)
-MODEL_SIZED = {
+MODEL_SIZED: dict[str, Layer] = {
     "attention": Paged(_WIDE),
     "attention-odd": Paged(hal.Attention(6, 2, 192, value_dim=128, scale=0.1, sinks=True)),
     "ragged": Ragged(hal.RaggedAttention(heads=2, kv_heads=1, head_dim=128)),

@@ -1,8 +1,14 @@
 """Comparisons: against a float64 reference token by token, and bit for bit."""
 
+import contextlib
 import re
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
+
+import hal
 
 from .memory import as_bytes
 
@@ -10,7 +16,9 @@ from .memory import as_bytes
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
-def assert_close(got, want, dtype, what="output", peers=None):
+def assert_close(
+    got: Tensor, want: Tensor, dtype: torch.dtype, what: str = "output", peers: Tensor | None = None
+) -> None:
     """Bound the error of each entry along the first axis, so that one bad token cannot hide.
 
     Rounding follows the size of the terms and not of their sum, so an entry that cancels is
@@ -31,8 +39,11 @@ def assert_close(got, want, dtype, what="output", peers=None):
     )
 
 
-def assert_lse_close(got, want, dtype, what="LSE"):
+def assert_lse_close(
+    got: Tensor | None, want: Tensor | None, dtype: torch.dtype, what: str = "LSE"
+) -> None:
     """An LSE is a logarithm, so its error is absolute; -inf must match exactly."""
+    assert got is not None and want is not None, f"{what} is missing"
     assert got.dtype == torch.float32, f"{what} is {got.dtype}"
     torch.testing.assert_close(
         got.to(want.device).double(),
@@ -43,7 +54,7 @@ def assert_lse_close(got, want, dtype, what="LSE"):
     )
 
 
-def assert_same_bits(got, want, what="values"):
+def assert_same_bits(got: Any, want: Any, what: str = "values") -> None:
     """Compare tensors, or dicts, lists and tuples of them, with NaN equal to the same NaN."""
     if isinstance(want, dict):
         assert got.keys() == want.keys(), f"{what}: keys {list(got)}, not {list(want)}"
@@ -58,7 +69,7 @@ def assert_same_bits(got, want, what="values"):
         assert got == want, f"{what}: {got!r}, not {want!r}"
 
 
-def assert_names(error, *values):
+def assert_names(error: object, *values: object) -> None:
     """The message holds each value as a whole word. Digit separators are ignored."""
     message = re.sub(r"(?<=\d),(?=\d{3})", "", str(error))
     for value in values:
@@ -66,3 +77,15 @@ def assert_names(error, *values):
             rf"(?<![\w.]){re.escape(str(value))}(?!\d)", message.replace("torch.", "")
         )
         assert found, f"{value} is missing from the refusal: {error}"
+
+
+@contextlib.contextmanager
+def refused(pattern: str = "", *, naming: Iterable[object] = ()) -> Iterator[None]:
+    """The block raises a `HalError` that matches the pattern and names these values."""
+    try:
+        yield
+    except hal.HalError as refusal:
+        assert re.search(pattern, str(refusal)), f"the refusal lacks {pattern!r}: {refusal}"
+        assert_names(refusal, *naming)
+    else:
+        raise AssertionError("this was accepted, and must be refused with a HalError")

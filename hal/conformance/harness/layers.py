@@ -1,16 +1,23 @@
 """One interface over the mixers: random inputs, the call on a step, and the expected result."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import torch
+from torch import Tensor
+
+import hal
+
+Tokens: TypeAlias = dict[str, Tensor]  # by argument, each with an entry per token
+Arguments: TypeAlias = dict[str, Any]
+Result: TypeAlias = tuple[Tensor, Tensor | None]  # output and LSE
 
 
-def _normal(generator, *shape):
+def _normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator)
 
 
-def _storable(values, cache_dtype, scale):
+def _storable(values: Tensor, cache_dtype: torch.dtype, scale: float | None) -> Tensor:
     """Values that a quantised cache holds exactly, so that its tests keep tight tolerances."""
     if scale is None:
         return values
@@ -20,7 +27,7 @@ def _storable(values, cache_dtype, scale):
     return scaled.to(cache_dtype).float() * scale
 
 
-def _last(tensor, count):
+def _last(tensor: Tensor, count: int) -> Tensor:
     return tensor[len(tensor) - count :]
 
 
@@ -31,35 +38,48 @@ class Layer:
     spec: Any
 
     method = ""
-    group = None  # the default cache group
-    window = None
     has_lse = False
+    any_float: ClassVar[tuple[str, ...]] = ()  # per-token arguments that may be of any float type
 
-    def tokens(self, generator, count):
+    @property
+    def group(self) -> str | None:
+        """The default cache group."""
+        return None
+
+    @property
+    def window(self) -> int | None:
+        return getattr(self.spec, "window", None)
+
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         """The arguments that have an entry per token."""
         raise NotImplementedError
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         """The arguments that stay the same from step to step."""
         return {}
 
-    def expected(self, history, parameters, new):
+    def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         """(output, LSE or None) of at least the last `new` tokens, from one pass."""
         raise NotImplementedError
 
-    def exported(self, history, parameters):
+    def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         """What `export_sequence` holds for this layer, by part."""
         return {}
 
-    def precision(self, dtype):
+    def precision(self, dtype: torch.dtype) -> torch.dtype:
         """The type whose rounding bounds this layer's error."""
         return dtype
 
-    def call(self, step, name, arguments, lse=True):
+    def call(self, step: hal.Step, name: str, arguments: Arguments, lse: bool = True) -> Result:
         method = getattr(step, self.method)
         if self.has_lse and lse:
-            return method(name, **arguments, return_lse=True)
+            out, logarithms = method(name, **arguments, return_lse=True)
+            return out, logarithms
         return method(name, **arguments), None
+
+    def _reference(self, *tensors: Tensor, **options: Any) -> Result:
+        out, lse = self.spec.reference(*tensors, **options)
+        return out, lse
 
 
 @dataclass(frozen=True)
@@ -69,7 +89,7 @@ class Ragged(Layer):
     method = "ragged_attention"
     has_lse = True
 
-    def tokens(self, generator, count):
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         return {
             "q": _normal(generator, count, spec.heads, spec.head_dim),
@@ -77,8 +97,8 @@ class Ragged(Layer):
             "v": _normal(generator, count, spec.kv_heads, spec.value_dim or spec.head_dim),
         }
 
-    def expected(self, history, parameters, new):
-        return self.spec.reference(*(_last(history[name], new) for name in "qkv"))
+    def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
+        return self._reference(*(_last(history[name], new) for name in "qkv"))
 
 
 @dataclass(frozen=True)
@@ -89,29 +109,25 @@ class Paged(Ragged):
     method = "attention"
 
     @property
-    def window(self):
-        return self.spec.window
-
-    @property
-    def group(self):
+    def group(self) -> str:
         return f"window-{self.window}" if self.window else "full"
 
-    def tokens(self, generator, count):
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         tokens = super().tokens(generator, count)
         tokens["k"] = _storable(tokens["k"], self.spec.cache_dtype, self.k_scale)
         tokens["v"] = _storable(tokens["v"], self.spec.cache_dtype, self.v_scale)
         return tokens
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         scales = {"k_scale": self.k_scale, "v_scale": self.v_scale} if self.k_scale else {}
         sinks = {"sinks": 1 + _normal(generator, self.spec.heads)} if self.spec.sinks else {}
         return scales | sinks
 
-    def expected(self, history, parameters, new):
+    def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         q, k, v = (history[name] for name in "qkv")
-        return self.spec.reference(_last(q, new), k, v, sinks=parameters.get("sinks"))
+        return self._reference(_last(q, new), k, v, sinks=parameters.get("sinks"))
 
-    def exported(self, history, parameters):
+    def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         length = len(history["k"])
         kept = min(length, self.window - 1) if self.window else length
         return {
@@ -126,10 +142,13 @@ class Latent(Layer):
     latent_scale: float | None = None
 
     method = "latent_attention"
-    group = "full"
     has_lse = True
 
-    def tokens(self, generator, count):
+    @property
+    def group(self) -> str:
+        return "full"
+
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         latent = _normal(generator, count, spec.latent_dim)
         return {
@@ -139,7 +158,7 @@ class Latent(Layer):
             "k_rope": _normal(generator, count, spec.rope_dim),
         }
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         spec = self.spec
         weights = {
             name: _normal(generator, spec.heads, dim, spec.latent_dim) * spec.latent_dim**-0.5
@@ -147,8 +166,8 @@ class Latent(Layer):
         }
         return weights | ({"latent_scale": self.latent_scale} if self.latent_scale else {})
 
-    def call(self, step, name, arguments, lse=True):
-        def expand(latent):
+    def call(self, step: hal.Step, name: str, arguments: Arguments, lse: bool = True) -> Result:
+        def expand(latent: Tensor) -> Any:
             """One fused projection, split into views, as engines have it."""
             weight = torch.cat([arguments["w_uk"], arguments["w_uv"]], dim=1).to(latent.dtype)
             fused = torch.einsum("tl,hdl->thd", latent, weight)
@@ -157,12 +176,12 @@ class Latent(Layer):
         extra = {"expand": expand} if self.expand else {}
         return super().call(step, name, extra | arguments, lse)
 
-    def expected(self, history, parameters, new):
+    def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         queries = (_last(history[name], new) for name in ("q_nope", "q_rope"))
         weights = parameters["w_uk"], parameters["w_uv"]
-        return self.spec.reference(*queries, history["latent"], history["k_rope"], *weights)
+        return self._reference(*queries, history["latent"], history["k_rope"], *weights)
 
-    def exported(self, history, parameters):
+    def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         return {"latent": history["latent"] / (self.latent_scale or 1), "rope": history["k_rope"]}
 
 
@@ -170,15 +189,17 @@ class Latent(Layer):
 class Recurrent(Layer):
     """A layer whose reference takes the call's own arguments and returns (output, state)."""
 
-    group = "state"
+    @property
+    def group(self) -> str:
+        return "state"
 
-    def expected(self, history, parameters, new):
+    def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         return self.spec.reference(**history, **parameters)[0], None
 
-    def exported(self, history, parameters):
+    def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         return {"state": self.spec.reference(**history, **parameters)[1]}
 
-    def precision(self, dtype):
+    def precision(self, dtype: torch.dtype) -> torch.dtype:
         state_dtype = getattr(self.spec, "state_dtype", dtype)
         return max(dtype, state_dtype, key=lambda each: torch.finfo(each).eps)
 
@@ -189,10 +210,10 @@ class Conv(Recurrent):
 
     method = "causal_conv"
 
-    def tokens(self, generator, count):
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         return {"x": _normal(generator, count, self.spec.channels)}
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         weight = {"weight": _normal(generator, self.spec.channels, self.spec.width) / 2}
         return weight | ({"bias": _normal(generator, self.spec.channels)} if self.bias else {})
 
@@ -202,8 +223,9 @@ class Mamba(Recurrent):
     options: tuple[str, ...] = ("D", "dt_bias", "z")
 
     method = "mamba2"
+    any_float = ("dt",)
 
-    def tokens(self, generator, count):
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         tokens = {
             "x": _normal(generator, count, spec.heads, spec.head_dim),
@@ -215,7 +237,7 @@ class Mamba(Recurrent):
             tokens["z"] = _normal(generator, count, spec.heads, spec.head_dim)
         return tokens
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         heads = self.spec.heads
         optional = {"D": _normal(generator, heads), "dt_bias": _normal(generator, heads) / 2}
         # The first head remembers hundreds of tokens, so a wrong state stays visible.
@@ -227,7 +249,7 @@ class Mamba(Recurrent):
 class Linear(Recurrent):
     method = "linear_attention"
 
-    def tokens(self, generator, count):
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         return {
             "q": _normal(generator, count, spec.heads, spec.key_dim),
@@ -235,5 +257,5 @@ class Linear(Recurrent):
             "v": _normal(generator, count, spec.heads, spec.value_dim),
         }
 
-    def parameters(self, generator):
+    def parameters(self, generator: torch.Generator) -> Arguments:
         return {"slopes": torch.logspace(-2.5, -0.3, self.spec.heads)}

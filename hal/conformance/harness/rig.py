@@ -1,21 +1,30 @@
 """Runs steps as an engine would, and holds each to one pass and to the memory it owns."""
 
 import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
+import hal
+
+from .allocators import Allocator, Layouts
 from .catalogue import LIMITS
 from .compare import assert_close, assert_same_bits
+from .layers import Arguments, Layer, Result, Tokens
 from .memory import MemoryImage, PoisonedAllocations, poison
 from .sequences import Pool, Row, Sequence, by_group, describe
 from .work import Work
 
+Edit: TypeAlias = Callable[[Row, dict[str, Tokens]], None]
 
-def _of_group(value, group):
+
+def _of_group(value: Any, group: str) -> Any:
     return value[group] if isinstance(value, dict) else value
 
 
-def _moved(arguments, *target):
+def _moved(arguments: Arguments, *target: Any) -> Arguments:
     return {
         name: value.to(*target) if isinstance(value, torch.Tensor) else value
         for name, value in arguments.items()
@@ -29,7 +38,17 @@ class Rig:
     returns what to bind. References are computed on `home`.
     """
 
-    def __init__(self, driver, dtype, layers, *, limits=LIMITS, allocate=None, home="cpu", **open):
+    def __init__(
+        self,
+        driver: hal.Driver,
+        dtype: torch.dtype,
+        layers: Mapping[str, Layer],
+        *,
+        limits: hal.Limits = LIMITS,
+        allocate: Allocator | None = None,
+        home: str | torch.device = "cpu",
+        **open: Any,
+    ) -> None:
         self.driver, self.dtype, self.layers, self.limits = driver, dtype, layers, limits
         self.device, self.home = torch.device(driver.device), home
         self.shared = open.get("shared", {})
@@ -43,19 +62,22 @@ class Rig:
             self.runtime.bind(allocate(self.layouts()))
         self.fill_caches(poison)
         self._seeds = itertools.count()
-        self.parameters, self.home_parameters = {}, {}
+        self.parameters: dict[str, Arguments] = {}
+        self.home_parameters: dict[str, Arguments] = {}
         self.draw_parameters(dtype)
 
-    def _pools(self, groups, num_pages, num_slots):
+    def _pools(
+        self, groups: Mapping[str, list[str]] | None, num_pages: Any, num_slots: Any
+    ) -> dict[str, Pool]:
         regrouped = {name: group for group, names in (groups or {}).items() for name in names}
-        members = {}
+        members: dict[str, list[str]] = {}
         for name, layer in self.layers.items():
             if layer.group:
                 members.setdefault(regrouped.get(name, layer.group), []).append(name)
         pools = {}
         for group, names in members.items():
             paged = self.layers[names[0]].group != "state"
-            windows = [self.layers[name].window for name in names]
+            windows = [self.layers[name].window or 0 for name in names]
             pools[group] = Pool(
                 names,
                 size=_of_group(num_pages if paged else num_slots, group),
@@ -64,7 +86,7 @@ class Rig:
             )
         return pools
 
-    def layouts(self):
+    def layouts(self) -> Layouts:
         return {
             name: (
                 pool.size,
@@ -74,23 +96,30 @@ class Rig:
             for name in pool.layers
         }
 
-    def fill_caches(self, fill):
+    def fill_caches(self, fill: Callable[[Tensor], object]) -> None:
         for parts in self.runtime.caches.values():
             for tensor in parts.values():
                 fill(tensor)
 
-    def set_parameters(self, name, **values):
+    def set_parameters(self, name: str, **values: Any) -> None:
         self.home_parameters.setdefault(name, {}).update(_moved(values, self.home))
         self.parameters.setdefault(name, {}).update(_moved(values, self.device))
 
-    def draw_parameters(self, dtype):
+    def draw_parameters(self, dtype: torch.dtype) -> None:
         """Give every layer its parameters, the same in every rig, in this type."""
         for name, layer in self.layers.items():
             drawn = layer.parameters(torch.Generator().manual_seed(999))
             self.set_parameters(name, **_moved(drawn, dtype))
-        self.dt_dtype = dtype
+        self.parameter_dtype = dtype
 
-    def sequence(self, length=0, *, drafts=0, seed=None, places=None):
+    def sequence(
+        self,
+        length: int = 0,
+        *,
+        drafts: int = 0,
+        seed: int | None = None,
+        places: dict[str, list[int]] | None = None,
+    ) -> Sequence:
         """A new sequence, prefilled to `length`. Equal seeds and cuts give equal inputs."""
         sequence = Sequence(next(self._seeds) if seed is None else seed, self.pools)
         sequence.places = places or sequence.places
@@ -99,25 +128,28 @@ class Rig:
             self.run(Row(sequence, length, drafts))
         return sequence
 
-    def _reserve(self, sequence, length):
+    def _reserve(self, sequence: Sequence, length: int) -> None:
         for group, pool in self.pools.items():
             pool.grow(sequence.places[group], length)
 
-    def _draw(self, row):
+    def _draw(self, row: Row) -> dict[str, Tokens]:
         tokens = {}
         for name, layer in self.layers.items():
             drawn = layer.tokens(row.sequence.generator, row.new)
             tokens[name] = {
-                argument: tensor.to(self.home, self.dt_dtype if argument == "dt" else self.dtype)
+                argument: tensor.to(
+                    self.home, self.parameter_dtype if argument in layer.any_float else self.dtype
+                )
                 for argument, tensor in drawn.items()
             }
         for reader, writer in self.shared.items():
             tokens[reader].update(k=tokens[writer]["k"], v=tokens[writer]["v"])
         return tokens
 
-    def prepare(self, *rows, spare=0, edit=None):
+    def prepare(self, *rows: Row, spare: int = 0, edit: Edit | None = None) -> Work:
         """Draw the rows' tokens, followed by `spare` tokens of NaN. `edit` may alter a row's."""
-        pieces, owned = [], {name: [] for name in self.layers}
+        pieces = []
+        owned: dict[str, list[int]] = {name: [] for name in self.layers}
         for row in (row for row in rows if row.new):
             sequence, past = row.sequence, row.sequence.length
             pieces.append(self._draw(row))
@@ -140,30 +172,36 @@ class Rig:
             }
             for name, tails in pieces[-1].items()
         }
-        histories = [row.new and row.sequence.history for row in rows]
+        histories = [row.sequence.history for row in rows]
         batch = describe(rows, self.pools)
         return Work(rows, batch, inputs, histories, MemoryImage(self.runtime.caches), owned)
 
-    def output_shape(self, name, tokens):
+    def output_shape(self, name: str, tokens: int) -> tuple[int, ...]:
         layer = self.layers[name]
         history = _moved(layer.tokens(torch.Generator(), 1), self.home)
         return (tokens, *layer.expected(history, self.home_parameters[name], 1)[0].shape[1:])
 
-    def call(self, step, name, inputs, lse=True, **overrides):
+    def call(
+        self, step: hal.Step, name: str, inputs: Arguments, lse: bool = True, **overrides: Any
+    ) -> Result:
         """(output, LSE or None) of one layer."""
         cached = {"k": None, "v": None} if name in self.shared else {}
         arguments = inputs | self.parameters[name] | cached | overrides
         with PoisonedAllocations():
             return self.layers[name].call(step, name, arguments, lse)
 
-    def forward(self, step, inputs, lse=True):
+    def forward(
+        self, step: hal.Step, inputs: Mapping[str, Tokens], lse: bool = True
+    ) -> dict[str, Result]:
         return {name: self.call(step, name, inputs[name], lse) for name in self.layers}
 
-    def plan(self, batch, **options):
+    def plan(self, batch: hal.Batch, **options: Any) -> hal.Step:
         poison(self.runtime.workspace)
         return self.runtime.plan(batch, **options)
 
-    def run(self, *rows, spare=0, edit=None, lse=True, **plan):
+    def run(
+        self, *rows: Row, spare: int = 0, edit: Edit | None = None, lse: bool = True, **plan: Any
+    ) -> list[dict[str, Any]]:
         """Run and check one step. Returns each row's {layer: (output, LSE)}."""
         work = self.prepare(*rows, spare=spare, edit=edit)
         originals = {
@@ -174,7 +212,7 @@ class Rig:
         assert_same_bits(work.inputs, originals, "inputs after the call")
         return self.verify(work, outputs)
 
-    def verify(self, work, outputs):
+    def verify(self, work: Work, outputs: Mapping[str, Result]) -> list[dict[str, Any]]:
         """Check a step that has run, and close the books on it."""
         self.check_outputs(work, outputs)
         stray = work.image.changes(work.owned)
@@ -185,13 +223,13 @@ class Rig:
                 self._branch(row.sequence, target, position)
         return work.by_row(outputs)
 
-    def check_outputs(self, work, outputs):
+    def check_outputs(self, work: Work, outputs: Mapping[str, Result]) -> None:
         for name, (out, lse) in outputs.items():
             assert out.dtype == self.dtype, f"{name}: the output is {out.dtype}"
             lse = None if lse is None else lse.to(self.home)
             work.check(name, self.layers[name], self.home_parameters[name], out.to(self.home), lse)
 
-    def _branch(self, parent, child, length):
+    def _branch(self, parent: Sequence, child: Sequence, length: int) -> None:
         """Give `child` the first tokens of `parent`: share the settled pages, copy the rest."""
         child.become(parent, length)
         pairs = {}
@@ -205,14 +243,14 @@ class Rig:
         if any(pairs.values()):
             self.runtime.copy_pages(by_group(pairs))
 
-    def fork(self, parent, back=0):
+    def fork(self, parent: Sequence, back: int = 0) -> Sequence:
         """A sequence whose first step reads the slots of `parent`, `back` tokens from its end."""
         child = self.sequence()
         self._branch(parent, child, parent.length - back)
         child.source = parent
         return child
 
-    def clone(self, parent):
+    def clone(self, parent: Sequence) -> Sequence:
         """A sequence whose slots are byte copies of those of `parent`, drafts included."""
         child = self.sequence()
         self._branch(parent, child, parent.length)
@@ -223,7 +261,7 @@ class Rig:
                     tensor[child.places[group][0]] = tensor[parent.places[group][0]]
         return child
 
-    def _address(self, sequence, length):
+    def _address(self, sequence: Sequence, length: int) -> dict[str, Any]:
         pages, slots = {}, {}
         for group, pool in self.pools.items():
             if pool.page_size:
@@ -232,7 +270,7 @@ class Rig:
                 slots[group] = sequence.places[group][0]
         return {"pages": by_group(pages), "slot": by_group(slots)}
 
-    def export(self, sequence, back=0):
+    def export(self, sequence: Sequence, back: int = 0) -> dict[str, Tensor]:
         """Export a sequence, and check the data and that nothing changed."""
         length, image = sequence.length - back, MemoryImage(self.runtime.caches)
         data = self.runtime.export_sequence(length, **self._address(sequence, length))
@@ -248,7 +286,7 @@ class Rig:
                 assert_close(data[key].float(), want, layer.precision(self.dtype), f"export {key}")
         return data
 
-    def receive(self, data, original):
+    def receive(self, data: Mapping[str, Tensor], original: Sequence) -> Sequence:
         """Import an export of `original`, which may belong to another rig, as a new sequence."""
         sequence, image = self.sequence(), MemoryImage(self.runtime.caches)
         sequence.become(original, int(data["length"]))
@@ -262,7 +300,7 @@ class Rig:
         assert not image.changes(owned), f"an import changed {image.changes(owned)}"
         return sequence
 
-    def imagine(self, length):
+    def imagine(self, length: int) -> Sequence:
         """A sequence of `length` tokens that is imported from the references, and never run."""
         original = Sequence(next(self._seeds), ())
         original.extend(self._draw(Row(original, length)), length, drafts=0)

@@ -1,13 +1,16 @@
 """Schedules: a fixed tour, and random ones of everything that an engine may legally do."""
 
+import random
+
 from .lanes import run_split
-from .sequences import PAD, Row
+from .rig import Rig
+from .sequences import PAD, Row, Sequence
 
 _LONGEST = 110  # tokens, after which a sequence is no longer scheduled
 _MOST_SEQUENCES = 12
 
 
-def tour(rig):
+def tour(rig: Rig) -> tuple[Sequence, Sequence]:
     """A short fixed schedule that takes the long and the short kernels, fresh and with history."""
     a, b, drafts = rig.sequence(), rig.sequence(), min(rig.limits.drafts, 2)
     rig.run(Row(a, 18, drafts), Row(b, 1))
@@ -16,26 +19,26 @@ def tour(rig):
 
 
 class Schedule:
-    """Plays steps on a rig. `rng` is a `random.Random`; exports travel through `other`."""
+    """Plays steps on a rig. Exports travel through `other`."""
 
-    def __init__(self, rig, other, rng):
+    def __init__(self, rig: Rig, other: Rig, rng: random.Random) -> None:
         self.rig, self.other, self.rng = rig, other, rng
         self.sequences = [rig.sequence(), rig.sequence()]
 
-    def _chance(self, percent):
+    def _chance(self, percent: int) -> bool:
         return self.rng.randrange(100) < percent
 
-    def _has_room(self):
+    def _has_room(self) -> bool:
         return len(self.sequences) < _MOST_SEQUENCES
 
-    def _keep(self, sequence):
+    def _keep(self, sequence: Sequence) -> Sequence:
         self.sequences.append(sequence)
         return sequence
 
-    def _back(self, sequence):
+    def _back(self, sequence: Sequence) -> int:
         return self.rng.randint(0, sequence.length - sequence.settled)
 
-    def _branch(self, parent):
+    def _branch(self, parent: Sequence) -> Sequence:
         """A new sequence to schedule, most often grown from `parent`."""
         kind = self.rng.choice(["fresh", "fork", "clone", "move"]) if parent.length else "fresh"
         if kind == "fork":
@@ -47,7 +50,7 @@ class Schedule:
             return self.rig.receive(self.other.export(visitor), visitor)
         return self.rig.sequence()
 
-    def _row(self, sequence):
+    def _row(self, sequence: Sequence) -> Row:
         rng, most = self.rng, self.rig.limits.drafts
         past = sequence.withdraw(self._back(sequence)).length
         new = rng.choice([1, rng.randint(1, 1 + most), 1 + most, rng.randint(2 + most, 40)])
@@ -57,7 +60,7 @@ class Schedule:
             snapshots[rng.randint(past, past + new)] = self._keep(self.rig.sequence())
         return Row(sequence, new, drafts, snapshots)
 
-    def step(self):
+    def step(self) -> None:
         rng = self.rng
         waiting = [sequence for sequence in self.sequences if sequence.length < _LONGEST]
         # Older sequences are favoured, so that some histories grow deep.
@@ -73,7 +76,7 @@ class Schedule:
         else:
             self.rig.run(*rows, spare=rng.choice([0, 0, 5]), lse=self._chance(50))
 
-    def play(self, steps):
+    def play(self, steps: int) -> None:
         for _ in range(steps):
             self.step()
         for sequence in self.sequences:

@@ -1,0 +1,1 @@
+"""The conformance kit: what every driver owes, as cases that a vendor can run."""
