@@ -7,6 +7,7 @@ from hal.limits import Bucket, Limits
 from hal.ops.attention import Attention
 from hal.ops.base import Part, Spec
 from hal.ops.conv import CausalConv
+from hal.ops.delta import GatedDelta
 from hal.ops.latent import LatentAttention
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
@@ -23,6 +24,7 @@ __all__ = [
     "CachePlan",
     "CausalConv",
     "Driver",
+    "GatedDelta",
     "HalError",
     "LatentAttention",
     "Limits",

@@ -7,6 +7,7 @@ from torch import Tensor
 from hal.dispatch import Dispatcher
 from hal.ops.attention import Attention, AttentionCall
 from hal.ops.conv import CausalConv, ConvCall
+from hal.ops.delta import DeltaCall, GatedDelta
 from hal.ops.latent import Expand, LatentAttention, LatentCall
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
@@ -21,8 +22,8 @@ class Step:
     """What `Runtime.plan` returns. It works until its lane is planned again.
 
     T is packed tokens and H heads. Activations have the runtime's dtype, may be views, and may be
-    longer than the batch. Parameters and `dt` may be float32, bfloat16 or float16. An LSE is
-    natural-log float32 [T, H].
+    longer than the batch. Parameters, `dt`, `g` and `beta` may be float32, bfloat16 or float16.
+    An LSE is natural-log float32 [T, H].
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -117,4 +118,11 @@ class Step:
     ) -> Tensor:
         """q and k [T, H, K], v [T, H, V], slopes [H] -> [T, H, V]."""
         return self._dispatcher.run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
+
+    def gated_delta(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """q and k [T, Hk, K], v [T, H, V], g [T, H] or [T, H, K], beta [T, H] -> [T, H, V]."""
+        return self._dispatcher.run(layer, GatedDelta, DeltaCall(q, k, v, g, beta), out)
     # fmt: on

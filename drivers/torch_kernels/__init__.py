@@ -6,6 +6,7 @@ from hal.plugins import Kernel
 
 from .attention import TorchAbsorbed, TorchAttention, TorchRagged
 from .conv import TorchConv
+from .delta import TorchDelta
 from .merge import TorchMerge
 from .pages import TorchGather, TorchWrite
 from .scan import TorchScan
@@ -19,6 +20,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TorchMerge,
     TorchConv,
     TorchScan,
+    TorchDelta,
 )
 
 __all__ = ["KERNELS"]

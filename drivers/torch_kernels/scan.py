@@ -1,23 +1,15 @@
-"""S ← exp(decay)·S + step·k⊗v, y = q·S, a chunk of tokens at a time, for rows side by side.
+"""S ← exp(decay)·S + step·k⊗v, y = q·S, a chunk of tokens at a time, for rows side by side."""
 
-Every step folds all that cannot be withdrawn, so the ring only ever gains drafts. That needs no
-decision from the device, and a gathered state is a copy anyway.
-"""
-
-import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu, softplus
 
-from hal.plugins import Array, Cache, Kernel, Rows, ScanCall, ScanSpec, to_device
+from hal.plugins import Cache, ScanCall, ScanSpec
 
 from .precision import without_autocast
-
-CHUNK = 64
-GROUP_BYTES = 1 << 27  # of the states of rows that run side by side
+from .ring import Chunk, Group, TorchRing
 
 
 class Inputs(NamedTuple):
@@ -53,56 +45,9 @@ class Inputs(NamedTuple):
         return mixed @ self.v + carried * self.decay.cumsum(-1).exp()[..., None]
 
 
-class Group(NamedTuple):
-    """Rows that run side by side, longest first."""
-
-    sources: Tensor
-    slots: Tensor
-    past: Tensor
-    keep: Tensor  # the length that cannot be withdrawn, and the next checkpoint's position
-    chunks: list["Chunk"]
-    drafts: Tensor | None  # [4, n]: row, slot, position and token of each draft
-
-
-class Chunk(NamedTuple):
-    tokens: Tensor  # [the rows that reach this chunk, n], padded with each row's last token
-    positions: Tensor
-    real: Tensor
-    written: Tensor  # the entries of tokens.flatten() that are not padding
-
-
-class TorchScan(Kernel[ScanSpec]):
+class TorchScan(TorchRing[ScanSpec]):
     name = "torch-scan"
     specs = (ScanSpec,)
-    roles = ("long", "short")
-
-    def plan(self, rows: Rows) -> list[Group]:
-        order = np.argsort(-rows.new, kind="stable")
-        size = max(1, GROUP_BYTES // (4 * math.prod(self.setup.parts["state"].shape)))
-        return [self._group(rows, order[at : at + size]) for at in range(0, len(order), size)]
-
-    def _group(self, rows: Rows, which: Array) -> Group:
-        start, new, past, drafts = (
-            x[which] for x in (rows.start, rows.new, rows.past, rows.drafts)
-        )
-        slots, keep = rows.slots[which], past + new - drafts
-        chunks = []
-        longest = int(new[0])
-        for first in range(0, longest, CHUNK):
-            some, index = new > first, np.arange(first, min(first + CHUNK, longest))
-            real = index < new[some, None]
-            tokens = start[some, None] + np.minimum(index, new[some, None] - 1)
-            arrays = tokens, past[some, None] + index, real, np.flatnonzero(real)
-            chunks.append(Chunk(*(to_device(x, self.device) for x in arrays)))
-        row, offset = np.nonzero(np.arange(drafts.max()) < drafts[:, None])
-        position = keep[row] + offset
-        held = np.stack([row, slots[row], position, start[row] + position - past[row]])
-        sources, own, begun, kept = (
-            to_device(x, self.device) for x in (rows.sources[which], slots, past, keep)
-        )
-        return Group(
-            sources, own, begun, kept, chunks, to_device(held, self.device) if len(row) else None
-        )
 
     @without_autocast
     def run(self, plan: list[Group], call: ScanCall, cache: Cache, workspace: Tensor) -> None:
@@ -131,21 +76,17 @@ class TorchScan(Kernel[ScanSpec]):
                 if group.drafts is not None:  # short rows, so this is the only chunk
                     inputs = inputs.only(chunk.positions < group.keep[:some, None])
                 checkpoint[:some] = inputs.folded(checkpoint[:some])
-            stored[group.slots] = turned(checkpoint.flatten(1, 2)).to(stored.dtype)
-            if "position" in cache:
-                cache["position"][group.slots] = group.keep.int()[:, None, None]
+            group.store(cache, turned(checkpoint.flatten(1, 2)))
             if group.drafts is not None:
                 self._hold(group, group.drafts, call, cache)
 
     def _ring(self, group: Group, cache: Cache) -> tuple[Inputs, Tensor]:
         """What lies between each source's checkpoint and `past`, and its positions."""
-        cells = cache["ring_gates"].shape[-1]
-        positions = group.past[:, None] + torch.arange(-cells, 0, device=self.device)
-        slot, cell = group.sources[:, None], positions % cells
+        positions, held = group.window(cache)
+        slot, cell = group.sources[:, None], positions % positions.shape[1]
         k, v = (self._by_head(cache[name][slot, :, cell]) for name in ("ring_keys", "ring_values"))
         gates = self._by_head(cache["ring_gates"][slot, :, :, cell])
-        first = torch.where(group.past > 0, cache["position"][group.sources][:, 0, 0], 0)
-        return Inputs(k, v, *gates.unbind(-1)).only(positions >= first[:, None]), positions
+        return Inputs(k, v, *gates.unbind(-1)).only(held), positions
 
     def _gates(self, call: ScanCall, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The log-decay and the step, [*tokens.shape, H]."""
@@ -176,14 +117,7 @@ class TorchScan(Kernel[ScanSpec]):
         call.out[tokens] = y.to(call.out.dtype)
 
     def _hold(self, group: Group, drafts: Tensor, call: ScanCall, cache: Cache) -> None:
-        """Put the drafts in the ring: new ones from the call, older ones from the source's ring."""
-        row, slot, position, token = drafts
-        older = (position < group.past[row])[:, None, None]
-        token, cell = token.clamp(min=0), position % cache["ring_gates"].shape[-1]
-        source, every = group.sources[row], slice(None)
-        for ring, at, values in (
-            (cache["ring_keys"], (every, cell), call.k[token]),
-            (cache["ring_values"], (every, cell), call.v[token]),
-            (cache["ring_gates"], (every, every, cell), torch.stack(self._gates(call, token), -1)),
-        ):
-            ring[slot, *at] = torch.where(older, ring[source, *at], values)
+        token = drafts[3].clamp(min=0)
+        new = {"ring_keys": (1, call.k[token]), "ring_values": (1, call.v[token])}
+        gates = torch.stack(self._gates(call, token), -1)
+        self.hold(group, drafts, cache, new | {"ring_gates": (2, gates)})

@@ -11,7 +11,7 @@ from hal.cache.config.unserved import Indexer
 from hal.cache.describe import describe, dtype_name
 from hal.cache.groups import Group, Layer
 from hal.ops.base import Spec, StateSpec
-from hal.ops.scan import ScanSpec
+from hal.ops.ring import RingSpec
 
 
 def rates(groups: Mapping[str, Group], dtype: torch.dtype) -> dict[str, int]:
@@ -20,7 +20,7 @@ def rates(groups: Mapping[str, Group], dtype: torch.dtype) -> dict[str, int]:
     for group in groups.values():
         for layer in group.owners:
             spec, size = layer.spec, _unit_bytes(layer) // group.page_size
-            if isinstance(spec, ScanSpec):
+            if isinstance(spec, RingSpec):
                 recurrent += spec._exported(dtype).bytes
                 ring += size - layer.parts["state"].bytes
             elif isinstance(spec, StateSpec):

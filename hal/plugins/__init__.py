@@ -4,11 +4,13 @@ from hal.fields import Array, spans, starts
 from hal.ops.attention import AttentionCall
 from hal.ops.base import Cache, Role
 from hal.ops.conv import ConvCall
+from hal.ops.delta import DeltaCall
 from hal.ops.latent import AbsorbedCall, LatentCall
 from hal.ops.merge import Merge, MergeCall
 from hal.ops.paged import QUANTISED, Gather, Scale, Write
 from hal.ops.ragged import RaggedCall
-from hal.ops.scan import POSITION_TILE, ScanCall, ScanShape, ScanSpec
+from hal.ops.ring import POSITION_TILE
+from hal.ops.scan import ScanCall, ScanShape, ScanSpec
 from hal.planning.rows import Column, Rows
 from hal.plugins.hooks import hookimpl
 from hal.plugins.kernel import Kernel, Setup
@@ -23,6 +25,7 @@ __all__ = [
     "Cache",
     "Column",
     "ConvCall",
+    "DeltaCall",
     "Gather",
     "Kernel",
     "LatentCall",

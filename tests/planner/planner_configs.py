@@ -97,7 +97,7 @@ _FIELDS = {
     },
 }
 CONFIGS = {name: {"model_type": name} | fields for name, fields in _FIELDS.items()}
-UNSERVED = {"glm_moe_dsa", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"}
+UNSERVED = {"glm_moe_dsa"}
 
 
 def config(name, *without, **changes):

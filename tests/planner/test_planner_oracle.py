@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 import torch
-from planner_configs import UNSERVED, config
+from planner_configs import config
 
 import hal
 from hal.engines.families import FAMILIES
@@ -45,7 +45,7 @@ def test_the_specs_are_those_that_the_engine_takes_from_the_modules(tmp_path, na
     }
 
 
-@pytest.mark.parametrize("name", sorted(UNSERVED - {"glm_moe_dsa"}))
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"])
 def test_delta_layers_have_the_modules_convolutions_and_decays(tmp_path, name):
     plan, module = built(tmp_path, name)
     for index, layer in enumerate(module.model.layers):

@@ -64,7 +64,7 @@ def test_indexer_keys_are_counted_apart_for_the_layers_that_keep_them():
 def test_kimi_keeps_a_decay_for_each_channel():
     [entry] = [x for x in report(config("kimi_linear"))["layers"] if "0.delta" in x["names"]]
     assert entry["names"] == ["0.delta", "1.delta", "3.delta"]
-    assert entry["parts"]["ring_gates"]["shape"] == [2, 12 + 1, 16]
+    assert entry["parts"]["ring_decays"]["shape"] == [2, 16, 12]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import torch
 
 from hal.cache.config import kinds
 from hal.cache.config.fields import Fields
-from hal.cache.config.unserved import DeltaRule, Indexer
+from hal.cache.config.unserved import Indexer
 from hal.errors import HalError
 from hal.ops.attention import Attention
 from hal.ops.base import Spec
 from hal.ops.conv import CausalConv
+from hal.ops.delta import GatedDelta
 from hal.ops.latent import LatentAttention
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
@@ -168,7 +169,7 @@ def ling_lightning(site: Site) -> Specs:
 
 def qwen_delta(site: Site) -> Specs:
     fields = site.fields
-    spec = DeltaRule(
+    spec = GatedDelta(
         heads=site.heads("linear_num_value_heads"),
         key_heads=site.heads("linear_num_key_heads", repeat=True),
         key_dim=fields.size("linear_key_head_dim"),
@@ -184,7 +185,8 @@ def kimi_delta(site: Site) -> Specs:
         site = replace(site, fields=site.fields.inner("linear_attn_config"))
         keys = "num_heads", "head_dim", "short_conv_kernel_size"
     heads, size = site.heads(keys[0]), site.fields.size(keys[1])
-    return _delta(DeltaRule(heads, heads, size, size, per_channel=True), site.fields.size(keys[2]))
+    spec = GatedDelta(heads, heads, size, size, per_channel=True)
+    return _delta(spec, site.fields.size(keys[2]))
 
 
 def _even_head_dim(fields: Fields) -> int:
@@ -227,6 +229,6 @@ def _mamba(site: Site, head_dim: int, heads: str, state: str, groups: str, width
     return {"conv": CausalConv(channels, fields.size(width)), "ssm": scan}
 
 
-def _delta(spec: DeltaRule, width: int) -> Specs:
+def _delta(spec: GatedDelta, width: int) -> Specs:
     channels = 2 * spec.key_heads * spec.key_dim + spec.heads * spec.value_dim
     return {"conv": CausalConv(channels, width), "delta": spec}
