@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from hal.errors import INT32_MAX, HalError, require_int
-from hal.fields import Array, ByGroup, Ints, Table, as_ints, pick, require_range, starts
+from hal.fields import (
+    Array,
+    ByGroup,
+    Ints,
+    Table,
+    as_ints,
+    each_group,
+    largest,
+    pick,
+    require_range,
+    starts,
+)
+from hal.tensors import to_device
 
 Phase = Literal["fresh prefill", "cached prefill", "decode", "verify", "mixed"]
+_NO_SNAPSHOTS = np.zeros((0, 3), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +35,8 @@ class Batch:
 
     Fields are lists, arrays or CPU tensors. `pages`, `slots`, `sources` and `snapshots` may also
     be dicts by cache group. A row with `new == 0` is padding, and its other fields are ignored.
+    After `open(device_lengths=True)`, `past`, `pages`, `slots` and `sources` may be integer
+    tensors on the runtime's device.
     """
 
     past: Ints
@@ -41,7 +57,7 @@ class Batch:
     keys: Ints | None = None
     """Key counts for `RaggedAttention`, by default `new`."""
     max_past: int | None = None
-    """A bound on `past`, which `plan` holds the rows to."""
+    """A bound on `past`: checked if that is on the host, and needed if it is on the device."""
     _cut: bool = field(default=False, repr=False)  # `split` cut one of these rows
     # On the first part of a split: the whole batch, and the token at which each part starts.
     _whole: tuple[Batch, Array] | None = field(default=None, repr=False)
@@ -64,7 +80,7 @@ class Batch:
         Plan a part that continues a cut row with `after=` the step before it.
         """
         require_int("n", n)
-        live = live_rows(self)
+        live = live_rows(without_past(self) if stays(self, self.past) else self)
         if self.keys is not None and cut_rows:
             raise HalError("a batch with `keys` splits only between rows: pass cut_rows=False")
         if not live.tokens:
@@ -87,6 +103,7 @@ class Live(NamedTuple):
 
     total: int  # rows, padding included
     tokens: int
+    longest: int  # the most new tokens of a row
     rows: Array  # their numbers in the batch
     start: Array  # their first packed tokens
     new: Array
@@ -98,7 +115,9 @@ class Live(NamedTuple):
 
     def snapshots(self, given: Any) -> Array:
         """[n, 3]: index among the live rows, position, slot."""
-        found = as_ints("snapshots", () if given is None else given, axes=2)
+        if given is None or (isinstance(given, tuple) and not given):
+            return _NO_SNAPSHOTS
+        found = as_ints("snapshots", given, axes=2)
         if not len(found):
             return found.reshape(0, 3)
         if found.shape[1] != 3:
@@ -118,66 +137,94 @@ class Live(NamedTuple):
 
 def live_rows(batch: Batch) -> Live:
     new = as_ints("new", batch.new)
-    total, rows = len(new), np.flatnonzero(new)
-    new = new[rows]
+    total, (rows,) = len(new), new.nonzero()
+    if len(rows) < total:
+        new = new[rows]
     past = as_ints("past", pick("past", batch.past, rows, total))
-    drafts = np.zeros_like(new)
-    if batch.drafts is not None:
+    if (longest := largest(new)) > INT32_MAX:
+        require_range("new", new, INT32_MAX, "a count of tokens", rows)
+    require_range("past", past, INT32_MAX, "a count of tokens", rows)
+    if batch.drafts is None:
+        drafts = np.zeros(len(new), np.int64)
+    else:
         drafts = as_ints("drafts", pick("drafts", batch.drafts, rows, total))
-    for name, values in ("new", new), ("past", past), ("drafts", drafts):
-        require_range(name, values, INT32_MAX, "a count of tokens", rows)
-    return Live(total, int(new.sum()), rows, starts(new), new, past, drafts)
+        require_range("drafts", drafts, INT32_MAX, "a count of tokens", rows)
+    start = starts(new)
+    tokens = int(start[-1] + new[-1]) if longest else 0
+    return Live(total, tokens, longest, rows, start, new, past, drafts)
 
 
-def _each_group(value: Any, change: Callable[[Any, str | None], Any]) -> Any:
-    if isinstance(value, Mapping):
-        return {group: change(entry, group) for group, entry in value.items()}
-    return None if value is None else change(value, None)
+def without_past(batch: Batch) -> Batch:
+    """With 0 for a `past` that the host does not know."""
+    return replace(batch, past=np.zeros_like(as_ints("new", batch.new)))
+
+
+def has_snapshots(batch: Batch) -> bool:
+    given = batch.snapshots
+    each = given.values() if isinstance(given, Mapping) else [given]
+    return any(x is not None and len(as_ints("snapshots", x, axes=2)) for x in each)
+
+
+def stays(batch: Batch, value: Any) -> bool:
+    """Whether a field is a tensor to leave on its device. For the CPU, `max_past` says so."""
+    return isinstance(value, Tensor) and (value.device.type != "cpu" or batch.max_past is not None)
 
 
 def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
     """The rows, or the pieces of rows, that hold the packed tokens begin..end."""
     inside = np.flatnonzero((live.start < end) & (live.start + live.new > begin))
-    start, new = live.start[inside], live.new[inside]
+    start, new, rows = live.start[inside], live.new[inside], live.rows[inside]
     before, after = (begin - start).clip(0), (start + new - end).clip(0)
-    past, new = live.past[inside] + before, new - before - after
+    new = new - before - after
 
-    def column(name: str, values: Any) -> Any:
-        return live.column(name, values)[inside].tolist()
+    def entries(name: str, values: Any) -> Any:
+        if not stays(batch, values):
+            found = pick(name, values, rows, live.total)
+            return found if name == "pages" else as_ints(name, found).tolist()
+        if values.shape[:1] != (live.total,):
+            raise HalError(f"{name} has shape {list(values.shape)}, for {live.total} rows")
+        return values[to_device(rows, values.device)]
 
-    def tables(values: Any, _: str | None) -> Any:
-        return pick("pages", values, live.rows[inside], live.total)
-
-    slots = _each_group(batch.slots, lambda values, _: column("slots", values))
+    past = entries("past", batch.past)
+    past[0] += int(before[0])
+    slots = each_group(batch.slots, lambda values, _: entries("slots", values))
 
     def sources(values: Any, group: str | None) -> Any:
         own = slots.get(group) if isinstance(slots, Mapping) else slots
-        found = column("sources", values)
+        found = entries("sources", values)
         if before[0] and own is not None:  # the part before has already forked
-            found[0] = own[0]
+            if isinstance(own, Tensor) and not isinstance(found, Tensor):
+                found = to_device(np.array(found), own.device)
+            found[:1] = own[:1] if type(own) is type(found) else found.new_full((1,), own[0])
         return found
 
+    known = live
+    if stays(batch, batch.past) and has_snapshots(batch):
+        if isinstance(batch.past, Tensor) and not batch.past.is_cpu:
+            raise HalError("a batch with snapshots splits only with its past on the host")
+        known = live_rows(batch)
+
     def snapshots(values: Any, _: str | None) -> Any:
-        row_of = {int(at): row for row, at in enumerate(inside)}
+        row_of, first = {int(at): row for row, at in enumerate(inside)}, known.past[inside] + before
         return [
             (row, position, slot)
-            for at, position, slot in live.snapshots(values).tolist()
+            for at, position, slot in known.snapshots(values).tolist()
             if (row := row_of.get(at)) is not None
-            and past[row] + (before[row] > 0) <= position <= past[row] + new[row]
+            and first[row] + (before[row] > 0) <= position <= first[row] + new[row]
         ]
 
     given = batch.sources
     if isinstance(slots, Mapping) and given is not None and not isinstance(given, Mapping):
         given = dict.fromkeys(slots, given)
     return Batch(
-        past.tolist(),
+        past,
         new.tolist(),
-        _each_group(batch.pages, tables),
+        each_group(batch.pages, lambda values, _: entries("pages", values)),
         slots,
         drafts=None if batch.drafts is None else (live.drafts[inside] - after).clip(0).tolist(),
-        sources=_each_group(given, sources),
-        snapshots=_each_group(batch.snapshots, snapshots),
-        keys=None if batch.keys is None else column("keys", batch.keys),
+        sources=each_group(given, sources),
+        snapshots=each_group(batch.snapshots, snapshots),
+        keys=None if batch.keys is None else entries("keys", batch.keys),
         max_past=None
         if batch.max_past is None
         else require_int("max_past", batch.max_past, 0) + int(before[0]),

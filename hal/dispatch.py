@@ -14,7 +14,7 @@ from hal.batch import Live
 from hal.cache.groups import Group, Layer, find_layer
 from hal.errors import INT32_MAX, HalError
 from hal.limits import Bucket
-from hal.ops.base import Arg, Cache, Call, Spec
+from hal.ops.base import Cache, Call, Spec
 from hal.ops.paged import PagedSpec, Write
 from hal.planning.admission import Slots
 from hal.planning.lane import Lane
@@ -22,7 +22,7 @@ from hal.planning.schedule import Schedule
 from hal.plugins.choice import Choice
 from hal.plugins.driver import Driver
 from hal.plugins.kernel import Kernel
-from hal.tensors import aligned, check_tensor, check_writable, is_aligned
+from hal.staging import Form, Staging
 
 
 class Service:
@@ -31,9 +31,8 @@ class Service:
     def __init__(self, choice: Choice, group: Group | None) -> None:
         self.choice, self.group = choice, group
         self.layers: list[Layer] = []
-        self.args = choice.spec._args()
-        self.out = Arg("out", choice.spec._out())
-        self.alignment = choice.alignment
+        setup = next(iter(choice.kernels.values())).setup
+        self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
 
 
 class Context(NamedTuple):
@@ -45,6 +44,7 @@ class Context(NamedTuple):
     services: Mapping[str, Service]  # by layer
     lanes: int
     checking: bool
+    device_lengths: bool
 
 
 class Launch(NamedTuple):
@@ -91,35 +91,39 @@ class Dispatcher:
     def run(
         self, name: str, kind: type[Spec], call: Call, out: Tensor | None, lse: bool = False
     ) -> Tensor:
-        layer = find_layer(self.context.layers, name)
-        service = self.context.services[name]
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.run(name, kind, call, out, lse)
+        context = self.context
+        layer = find_layer(context.layers, name)
+        service = context.services[name]
         try:
-            self._check(layer, service, kind, call, out)
+            form = self._check(layer, service, kind, call, out)
         except HalError as error:
             raise HalError(f"layer {name!r}: {error}") from None
-        if self.context.checking:
+        if context.checking:
             self._verify(layer, service)
-        stream = self.context.driver.stream()
+        stream = context.driver.stream()
         if stream is not None:
             self._lane.enter(stream)
             if self._before is not None and (event := self._before[name]) is not None:
                 stream.wait_event(event)
-        with torch.no_grad():
-            self._stage(service, call, out, lse)
-            self._launch(layer, service, call)
-            if out is not None and out is not call.out:
-                tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
-                out[:tokens] = call.out[:tokens]
-        followed = stream is not None and self.context.lanes > 1
+        # With a bucket, which rows are padding changes from one replay to the next.
+        service.staging.stage(call, form, 0 if self._bucket else self._live.tokens, lse)
+        self._launch(layer, service, call)
+        if out is not None and out is not call.out:
+            tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
+            out[:tokens] = call.out[:tokens]
+        followed = stream is not None and context.lanes > 1
         self._done[name] = stream.record_event() if stream and followed else None
-        if self.context.checking:
+        if context.checking:
             self._record(layer, service)
         return call.out if out is None else out
 
     def _check(
         self, layer: Layer, service: Service, kind: type[Spec], call: Call, out: Tensor | None
-    ) -> None:
-        spec, (driver, dtype, *_) = layer.spec, self.context
+    ) -> Form:
+        spec, driver = layer.spec, self.context.driver
         if self._serial != self._lane.serial:
             raise HalError("this step was retired when its lane was planned again or rebound")
         if not isinstance(spec, kind):
@@ -133,54 +137,21 @@ class Dispatcher:
         tokens = self._live.tokens
         if self._bucket and driver.capturing():  # a replay may bring more than this batch
             tokens = self._bucket.tokens
-        for arg in service.args:
-            tensor = getattr(call, arg.name)
-            if tensor is not None or not arg.optional:
-                length = self._keys if arg.leading == "keys" else tokens
-                check_tensor(arg, tensor, length, dtype, driver.device)
-                if arg.leading == "keys":
-                    self.keys_held = min(self.keys_held, len(tensor))
-        if out is not None:
-            check_tensor(service.out, out, tokens, dtype, driver.device)
-            check_writable(out)
+        form = service.staging.check(call, out, tokens, self._keys)
+        if form.keys < self.keys_held:
+            self.keys_held = form.keys
         spec._check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
-
-    def _stage(self, service: Service, call: Call, out: Tensor | None, lse: bool) -> None:
-        """Give the call tensors that its kernels can use, and an output that is none of them."""
-        first = getattr(call, service.args[0].name)
-        direct = out is not None and is_aligned(out, service.alignment)
-        target = out.untyped_storage().data_ptr() if out is not None else 0
-        for arg in service.args:
-            tensor = getattr(call, arg.name)
-            if tensor is None:
-                continue
-            if not arg.parameter:
-                tensor = aligned(tensor, service.alignment)
-                setattr(call, arg.name, tensor)
-            direct = direct and tensor.untyped_storage().data_ptr() != target
-        length = len(first if out is None else out)
-        # With a bucket, which rows are padding changes from one replay to the next.
-        written = 0 if self._bucket else self._live.tokens
-        if direct and out is not None:
-            call.out = out
-        else:
-            call.out = first.new_empty((length, *service.out.shape))
-            if written < length:
-                call.out[written:].zero_()
-        if lse:
-            call.lse = first.new_empty((length, service.out.shape[0]), dtype=torch.float32)
-            if written < length:
-                call.lse[written:].fill_(-torch.inf)
+        return form
 
     def _launch(self, layer: Layer, service: Service, call: Call) -> None:
         launches, locations, _ = self._plans[service]
         workspace = self._lane.workspace
-        if isinstance(layer.spec, PagedSpec) and locations is not None and launches:
+        if locations is not None and launches and isinstance(layer.spec, PagedSpec):
             values, scales = layer.spec._written(call)
             if values:
-                write = Write(values, scales, locations, dense=self._bucket is None)
+                write = Write(values, scales, locations, self._bucket is None)
                 service.choice.kernels["write"].run(None, write, layer.cache, workspace)
         for launch in launches:
             if launch.tokens is None:
@@ -223,7 +194,8 @@ def _run_adjacent(
 ) -> None:
     """Run a kernel on only its rows' tokens: a view of them, or a copy if they lie apart."""
     own, tokens = copy(call), launch.tokens
-    for name in [*(arg.name for arg in service.args if arg.leading == "tokens"), "out", "lse"]:
+    by_token = (arg.name for arg in service.staging.args if arg.leading == "tokens")
+    for name in [*by_token, "out", "lse"]:
         if (tensor := getattr(call, name)) is not None:
             setattr(own, name, tensor[tokens])
     launch.kernel.run(launch.plan, own, cache, workspace)

@@ -14,6 +14,8 @@ class HalError(Exception):
 
 
 def require_int(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise HalError(f"{name} must be an integer, not {value!r}")
     if not least <= int(value) <= most:

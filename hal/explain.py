@@ -15,10 +15,10 @@ def explain(context: Context, services: Sequence[Service], merge: Choice) -> str
         lines += [f"{', '.join(map(str, names[:3]))}{more}: {service.choice.spec}"]
         lines += service.choice.notes
         lines += dict.fromkeys(f"  {k.name} {k.note}" for k in service.choice.all if k.note)
-        if service.alignment > 1:
+        if service.choice.alignment > 1:
             lines += [
                 "  copies an activation whose last axis is not dense, or is aligned to less than "
-                f"{service.alignment} bytes or its own size"
+                f"{service.choice.alignment} bytes or its own size"
             ]
         for layer in service.layers:
             if layer.bare:
@@ -26,5 +26,5 @@ def explain(context: Context, services: Sequence[Service], merge: Choice) -> str
             if SPAN in layer.parts and layer.cache and SPAN not in layer.cache:
                 lines += [f"  {layer.name} was bound without {SPAN!r}: its past is not checked"]
     lines += [note.strip() for note in merge.notes]
-    lines += ["An out= that shares its storage with an input is written through a copy."]
+    lines += ["An out= whose addresses span some of an input's is written through a copy."]
     return "\n".join(lines)

@@ -1,6 +1,6 @@
 """Reading an engine's lists, arrays and CPU tensors as checked integers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,9 +18,14 @@ ByGroup: TypeAlias = T | Mapping[str, T]
 
 def on_host(name: str, values: Any) -> Any:
     """A sequence or an array with at least one axis."""
+    if type(values) is np.ndarray and values.ndim:
+        return values
     if isinstance(values, torch.Tensor):
         if values.device.type != "cpu":
-            raise HalError(f"{name} is on {values.device}, and must be on the CPU")
+            raise HalError(
+                f"{name} is on {values.device}, and must be on the CPU: only past, pages, slots "
+                "and sources may be on the runtime's device, after open(device_lengths=True)"
+            )
         if values.is_floating_point():
             raise HalError(f"{name} must hold integers, not {values.dtype}")
         values = values.numpy()
@@ -57,9 +62,15 @@ def pick(name: str, values: Any, rows: Array, count: int) -> Any:
     return values[rows] if isinstance(values, np.ndarray) else [values[row] for row in rows]
 
 
+def largest(values: Array) -> int:
+    """Of integers, or 0 of none. A negative one counts as larger than all others."""
+    unsigned = values.astype(np.uint64)
+    return int(unsigned[unsigned.argmax()]) if len(values) else 0  # faster than max
+
+
 def require_range(name: str, values: Array, most: int, limit: str, rows: Array | None) -> None:
     """Refuse the first value outside 0..most. `rows` gives the row of each, for the message."""
-    if len(values) and (values.min() < 0 or values.max() > most):
+    if len(values) and largest(values) > most:
         at = int(np.argmax((values < 0) | (values > most)))
         where = "" if rows is None else f"row {rows[at]}: "
         raise HalError(f"{where}{name} is {values[at]}, and must be from 0 to {most} ({limit})")
@@ -82,9 +93,16 @@ def for_group(name: str, value: Any, group: str, groups: Mapping[str, object]) -
     return value.get(group)
 
 
+def each_group(value: Any, change: Callable[[Any, str | None], Any]) -> Any:
+    """A field, changed as a whole or group by group."""
+    if isinstance(value, Mapping):
+        return {group: change(entry, group) for group, entry in value.items()}
+    return None if value is None else change(value, None)
+
+
 def starts(counts: Array) -> Array:
     """Where each of several packed runs begins."""
-    return np.asarray(counts.cumsum() - counts)
+    return np.asarray(np.add.accumulate(counts) - counts)
 
 
 def spans(first: Array, counts: Array) -> Array:

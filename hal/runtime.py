@@ -43,9 +43,13 @@ class Runtime:
         workspace: Tensor | None,
         context_chunk: int | None,
         kernels: Sequence[str] | None,
+        fallbacks: bool | None,
+        device_lengths: bool,
     ) -> None:
         check_limits(limits)
         require_dtype("dtype", dtype)
+        if not isinstance(device_lengths, bool):
+            raise HalError(f"device_lengths must be True or False, not {device_lengths!r:.80}")
         self.driver, self.limits, self.dtype = driver, limits, dtype
         self._layers, self._groups = arrange(
             *(specs, shared, cache_groups, page_size),
@@ -54,7 +58,7 @@ class Runtime:
         if context_chunk is None:
             context_chunk = max(CONTEXT_CHUNK, limits.tokens)
         chunk = require_int("context_chunk", context_chunk)
-        chooser = Chooser(driver, limits, dtype, chunk, kernels)
+        chooser = Chooser(driver, limits, dtype, chunk, device_lengths, kernels, fallbacks)
         self._merge = chooser.choose(Merge(), 1, {})
         choices: dict[tuple[Spec, int], Choice] = {}
         services: dict[tuple[Spec, Group | None], Service] = {}
@@ -67,8 +71,9 @@ class Runtime:
             services[spec, layer.group].layers.append(layer)
         self._services = list(services.values())
         by_layer = {layer.name: service for service in self._services for layer in service.layers}
-        context = Context(driver, dtype, self._layers, by_layer, limits.lanes, checking.enabled())
-        self._context = context
+        self._context = context = Context(
+            driver, dtype, self._layers, by_layer, limits.lanes, checking.enabled(), device_lengths
+        )
         self._planner = Planner(context, limits, self._groups, self._services, workspace)
         self._transfer = Transfer(self._groups, limits.context, dtype, driver.device)
         self._regions: storage.Regions | None = None  # until caches are bound

@@ -137,8 +137,7 @@ class _Softmax(TritonKernel[S]):
         row_pairs = rows.max_new * sizes.group
         row_tiles = cdiv(row_pairs, sizes.pairs)
         programs = rows.count * row_tiles * sizes.kv_heads
-        keys = self.setup.limits.context if rows.bucket else int((rows.past + rows.new).max())
-        keys = min(keys, sizes.window or keys)
+        keys = sizes.window or self.setup.limits.context
         splits = max(1, min(self._busy // programs, cdiv(keys, LEAST_SPLIT)))
         return Plan(rows.table, programs * splits, row_tiles, splits, row_pairs)
 

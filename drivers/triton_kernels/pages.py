@@ -125,7 +125,8 @@ def part_type(setup: Setup[Any], name: str, caches: Sequence[Cache]) -> Signatur
 
 def with_heads(tensor: Tensor, axes: int) -> tuple[Any, ...]:
     """A view of `axes` axes. MLA's tensors lack the heads, and get a stride of 0 for them."""
-    return tensor, *(*tensor.stride()[:-1], 0)[: axes - 1]
+    strides = tensor.stride()[:-1]
+    return (tensor, *strides) if len(strides) == axes - 1 else (tensor, *strides, 0)
 
 
 class _PageCopy(TritonKernel[hal.Spec]):
@@ -175,8 +176,8 @@ class TritonWrite(_PageCopy):
         self._compile(write, caches, locations=pointer(torch.int32, 4))
 
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
-        sizes, tokens = self._constants, len(call.locations)
-        cells = len(next(iter(cache.values()))) * sizes.page_size
+        sizes, tokens = self._constants, call.locations.shape[0]
+        cells = next(iter(cache.values())).shape[0] * sizes.page_size
         parts = self._parts(call.values, call.scales, cache)
         self._copy(cdiv(tokens, sizes.tokens) * sizes.blocks, *parts, call.locations, tokens, cells)
 

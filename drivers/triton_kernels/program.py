@@ -158,6 +158,7 @@ def _load(
 class TritonKernel(Kernel[S]):
     alignment = VECTOR_BYTES
     capturable = True
+    host_lengths = False
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:

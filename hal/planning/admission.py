@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from hal.fields import (
     as_ints,
     first_repeat,
     for_group,
+    largest,
     on_host,
     pick,
     require_range,
@@ -22,11 +23,16 @@ from hal.fields import (
 )
 from hal.limits import Bucket, Limits
 
+SPARSEST = 8  # entries of a page table for each that is reached, up to which it is copied whole
+
 
 class Pages(NamedTuple):
-    """The pages that the rows can reach: entry i of a row's table is `flat[base[row] + i]`."""
+    """The pages that the rows can reach: entry i of a row's table is `listed.flat[base[row] + i]`.
 
-    flat: Array
+    With nothing listed, the tables are on the device, and `base` gives their places in the lane.
+    """
+
+    listed: Array | None
     base: Array
 
 
@@ -36,9 +42,11 @@ class Slots(NamedTuple):
     snapshots: Array  # [n, 3]: live row, position, slot
 
 
-def admit(batch: Batch, limits: Limits, bucket: Bucket | None) -> Live:
-    if not isinstance(batch, Batch):
-        raise HalError(f"plan takes a hal.Batch, not {batch!r:.80}")
+Admitted: TypeAlias = tuple[Live, dict[Group, Pages], dict[Group, Slots]]
+
+
+def admit(batch: Batch, limits: Limits, bucket: Bucket | None, exact: bool = True) -> Live:
+    """Unless `exact`, the rows' true `past` may be more than the batch says."""
     _require_at_most("rows", len(on_host("new", batch.new)), "limits.rows", limits.rows)
     live = live_rows(batch)
     ends = live.past + live.new
@@ -46,7 +54,7 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None) -> Live:
     require_range("past + new", ends, limits.context, "limits.context", live.rows)
     if batch.drafts is not None:
         require_range("drafts", live.drafts, limits.drafts, "limits.drafts", live.rows)
-        for at in np.flatnonzero(live.drafts > ends)[:1]:
+        for at in (live.drafts > ends).nonzero()[0][: int(exact)]:
             raise HalError(
                 f"row {live.rows[at]}: drafts is {live.drafts[at]}, and the sequence has only "
                 f"{ends[at]} tokens"
@@ -57,15 +65,20 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None) -> Live:
     if bucket is not None:
         _require_at_most("rows", len(live.rows), "bucket.rows", bucket.rows)
         _require_at_most("tokens", live.tokens, "bucket.tokens", bucket.tokens)
-        require_range("new", live.new, bucket.max_new, "bucket.max_new", live.rows)
+        if live.longest > bucket.max_new:
+            require_range("new", live.new, bucket.max_new, "bucket.max_new", live.rows)
     return live
 
 
-def admit_keys(batch: Batch, live: Live, limits: Limits, most: int) -> Array:
-    keys = live.new if batch.keys is None else live.column("keys", batch.keys)
-    require_range("keys", keys, limits.context, "limits.context", live.rows)
-    _require_at_most("keys", int(keys.sum()), "the most that k and v can hold", most)
-    return keys
+def admit_keys(batch: Batch, live: Live, limits: Limits, most: int) -> tuple[Array, int]:
+    """Each row's keys for ragged attention, and their sum."""
+    keys, total = live.new, live.tokens
+    if batch.keys is not None:
+        keys = live.column("keys", batch.keys)
+        require_range("keys", keys, limits.context, "limits.context", live.rows)
+        total = int(keys.sum())
+    _require_at_most("keys", total, "the most that k and v can hold", most)
+    return keys, total
 
 
 def admit_whole(
@@ -91,27 +104,62 @@ def admit_pages(
     """`marks` are the tokens at which the batch is split."""
     if not live.tokens:
         return Pages(live.new, live.new)
-    table = pick("pages", _needed("pages", batch.pages, group, groups), live.rows, live.total)
+    table = pick("pages", needed("pages", batch.pages, group, groups), live.rows, live.total)
     size = group.page_size
-    last = (live.past + live.new + size - 1) // size
+    last = (live.past + live.new + (size - 1)) // size
+    if group.window is None and marks is None and _is_dense(table, last):
+        block = table[:, : largest(last)]
+        if not check or _plainly_valid(block, live, last, group):
+            return Pages(block, np.arange(0, block.size, block.shape[1]))
     first = np.zeros_like(last)
     if group.window is not None:
-        first = (live.past - group.window + 1).clip(0) // size
+        first = np.maximum(live.past - (group.window - 1), 0) // size
     counts = last - first
-    pages = Pages(_reachable(table, first, last, live, group), starts(counts) - first)
+    flat, base = _reachable(table, first, last, live, group), starts(counts) - first
     if check:
         owner = np.repeat(live.rows, counts)
-        limit = f"{group.name!r} has {group.count}"
-        require_range("a page", pages.flat, group.count - 1, limit, owner)
-        written = spans(pages.base + live.past // size, last - live.past // size)
-        _require_one_writer(group, pages.flat[written], owner[written])
+        require_range("a page", flat, group.count - 1, f"{group.name!r} has {group.count}", owner)
+        written = spans(base + live.past // size, last - live.past // size)
+        _require_one_writer(group, flat[written], owner[written])
         writer = np.zeros(group.count, np.int32)  # by page; rows count from 1
-        writer[pages.flat[written]] = owner[written] + 1
-        writers = writer[pages.flat] - 1
-        _require_no_alias(group, pages.flat, owner, writers, written)
+        writer[flat[written]] = owner[written] + 1
+        writers = writer[flat] - 1
+        _require_no_alias(group, flat, owner, writers, written)
         if marks is not None:
-            _require_writers_first(group, pages.flat, owner, writers, live, marks)
-    return pages
+            _require_writers_first(group, flat, owner, writers, live, marks)
+    return Pages(flat, base)
+
+
+def _is_dense(table: Any, last: Array) -> bool:
+    """Whether it is an array, wide enough, that is quicker to copy than to pick from."""
+    return (
+        isinstance(table, np.ndarray)
+        and table.ndim == 2
+        and table.dtype in (np.int32, np.int64)
+        and (width := largest(last)) <= table.shape[1]
+        and width * len(last) <= SPARSEST * last.sum()
+    )
+
+
+def _plainly_valid(block: Array, live: Live, last: Array, group: Group) -> bool:
+    """A quick yes for rows that each write one page or two. A no leaves it to the full check."""
+    if live.longest > group.page_size:
+        return False
+    row = np.arange(len(block))
+    outside = block.view(f"u{block.itemsize}") >= group.count
+    first = outside.argmax(1)
+    if (outside[row, first] & (first < last)).any():
+        return False
+    begin, end = live.past // group.page_size, last - 1
+    written = block[row, end]
+    if ((block == written[:, None]).argmax(1) != end).any():
+        return False
+    if live.longest > 1 and len(both := np.flatnonzero(begin != end)):
+        earlier = block[both, begin[both]]
+        if ((block[both] == earlier[:, None]).argmax(1) != begin[both]).any():
+            return False
+        written = np.concatenate([written, earlier])
+    return not len(first_repeat(written))
 
 
 def admit_slots(
@@ -120,13 +168,15 @@ def admit_slots(
     snapshots = live.snapshots(for_group("snapshots", batch.snapshots, group.name, groups))
     if not live.tokens:
         return Slots(live.new, live.new, snapshots)
-    own = live.column("slots", _needed("slots", batch.slots, group, groups))
+    own = live.column("slots", needed("slots", batch.slots, group, groups))
     given = for_group("sources", batch.sources, group.name, groups)
     sources = own if given is None else live.column("sources", given)
     if check:
         limit = f"{group.name!r} has {group.count}"
-        written = np.concatenate([own, snapshots[:, 2]])
-        writers = np.concatenate([live.rows, live.rows[snapshots[:, 0]]])
+        written, writers = own, live.rows
+        if len(snapshots):
+            written = np.concatenate([own, snapshots[:, 2]])
+            writers = np.concatenate([live.rows, live.rows[snapshots[:, 0]]])
         require_range("a slot", written, group.count - 1, limit, writers)
         _require_one_writer(group, written, writers)
         if given is not None:
@@ -139,7 +189,7 @@ def admit_slots(
     return Slots(own, sources, snapshots)
 
 
-def _needed(name: str, value: Any, group: Group, groups: Mapping[str, Group]) -> Any:
+def needed(name: str, value: Any, group: Group, groups: Mapping[str, Group]) -> Any:
     found = for_group(name, value, group.name, groups)
     if found is None:
         raise HalError(f"the batch has no {name} for cache group {group.name!r}")
@@ -151,23 +201,25 @@ def _require_at_most(what: str, count: int, limit: str, most: int) -> None:
         raise HalError(f"the batch has {count} {what}, and {limit} is {most}")
 
 
+def require_enough_pages(live: Live, group: Group, given: Array) -> None:
+    ends = live.past + live.new
+    for at in np.flatnonzero(given * group.page_size < ends)[:1]:
+        raise HalError(
+            f"row {live.rows[at]}: {ends[at]} tokens need {-(-ends[at] // group.page_size)} pages "
+            f"of {group.page_size} in {group.name!r}, and it has {given[at]}"
+        )
+
+
 def _reachable(table: Any, first: Array, last: Array, live: Live, group: Group) -> Array:
     """Entries first..last of each row, joined. The others may hold anything, and are not read."""
     rectangle = isinstance(table, np.ndarray) and table.ndim == 2
     if not rectangle:
         table = [on_host("each row of pages", row) for row in table]
     given = np.full_like(last, table.shape[1]) if rectangle else np.array([len(r) for r in table])
-    for at in np.flatnonzero(given < last)[:1]:
-        raise HalError(
-            f"row {live.rows[at]}: {live.past[at] + live.new[at]} tokens need {last[at]} pages of "
-            f"{group.page_size} in {group.name!r}, and it has {given[at]}"
-        )
+    require_enough_pages(live, group, given)
     if rectangle:
-        column = np.arange(last.max())
-        reached = column < last[:, None]
-        if group.window is not None:
-            reached &= column >= first[:, None]
-        return as_ints("pages", table[:, : len(column)][reached])
+        row = np.repeat(np.arange(len(last)), last - first)
+        return as_ints("pages", table[row, spans(first, last - first)])
     rows = zip(table, first.tolist(), last.tolist())
     return as_ints("pages", list(chain.from_iterable(row[a:b] for row, a, b in rows)))
 

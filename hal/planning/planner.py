@@ -5,14 +5,24 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hal.batch import Batch, Live
+from hal.batch import Batch, Live, has_snapshots, stays
 from hal.cache.budget import round_up
 from hal.cache.groups import Group
 from hal.cache.storage import allocate_bytes
 from hal.dispatch import Context, Dispatcher, Service
 from hal.errors import INT32_MAX, HalError, require_int, require_names
+from hal.fields import as_ints, largest
 from hal.limits import Bucket, Limits, check_bucket
-from hal.planning.admission import Slots, admit, admit_keys, admit_pages, admit_slots, admit_whole
+from hal.planning import resident
+from hal.planning.admission import (
+    Admitted,
+    Slots,
+    admit,
+    admit_keys,
+    admit_pages,
+    admit_slots,
+    admit_whole,
+)
 from hal.planning.lane import Lane
 from hal.planning.schedule import Schedule, Scheduler, bounds, table_ints
 from hal.plugins.driver import Driver
@@ -31,6 +41,7 @@ class Planner:
         workspace: Tensor | None,
     ) -> None:
         self._context, self._limits = context, limits
+        self._device = context.driver.device
         self._groups, self._services = groups, services
         self._ragged = any(service.group is None for service in services)
         kernels = [kernel for service in services for kernel in service.choice.kernels.values()]
@@ -44,14 +55,17 @@ class Planner:
             for kernel in service.choice.kernels.values():
                 tables += kernel.adjacent * (table_ints(limits, False) + 2 * limits.tokens + 8)
         pages = sum(_most_pages(group, limits) for group in groups.values() if group.paged)
-        if (entries := limits.lanes * (tables + pages)) > MOST_ENTRIES:
+        held = 0
+        if context.device_lengths:  # each entry of a table may take a pair of places
+            pages, held = pages + 3 * tables, resident.held_ints(limits, groups)
+        if (entries := limits.lanes * (tables + pages + held)) > MOST_ENTRIES:
             raise HalError(
                 f"{limits} needs {entries} table entries, and the most is {MOST_ENTRIES}: "
                 "lower the rows or the context, or use larger pages"
             )
         self._lanes = [
-            Lane(context.driver, tables, pages, self.workspace[lane * size : (lane + 1) * size])
-            for lane in range(limits.lanes)
+            Lane(context.driver, n, tables, pages, held, self.workspace[n * size : (n + 1) * size])
+            for n in range(limits.lanes)
         ]
 
     def retire(self) -> None:
@@ -81,23 +95,25 @@ class Planner:
         check: bool,
         most_keys: int = INT32_MAX,
     ) -> Dispatcher:
-        limits, groups = self._limits, self._groups
+        limits = self._limits
+        if not isinstance(batch, Batch):
+            raise HalError(f"plan takes a hal.Batch, not {batch!r:.80}")
         lane = self._lanes[require_int("lane", lane_number, 0, limits.lanes - 1)]
         if bucket is not None:
             check_bucket(bucket, limits)
         if after is not None and after.context is not self._context:
             raise HalError("after= is a step of another runtime")
         chosen = self._chosen(names)
-        live = admit(batch, limits, bucket)
-        keys = admit_keys(batch, live, limits, most_keys)
-        if check and batch._whole is not None:
-            admit_whole(*batch._whole, chosen, groups)
-        pages = {g: admit_pages(batch, live, g, groups, check) for g in chosen if g.paged}
-        slots = {g: admit_slots(batch, live, g, groups, check) for g in chosen if not g.paged}
+        held: list[tuple[int, Tensor]] = []
+        if self._context.device_lengths and resident.holds_any(batch, self._device):
+            (live, pages, slots), held = self._admit_resident(batch, lane, bucket, chosen, check)
+        else:
+            live, pages, slots = self._admit(batch, bucket, chosen, check)
+        keys, key_total = admit_keys(batch, live, limits, most_keys)
         for group, found in slots.items():
             self._check_state(group, live, found, bucket)
 
-        lane.begin()  # nothing is refused from here on
+        lane.begin(held)  # nothing is refused from here on
         scheduler = Scheduler(lane, live, limits, bucket)
         schedules: dict[Group | None, Schedule] = {
             group: scheduler.paged(pages[group], group.page_size)
@@ -107,7 +123,7 @@ class Planner:
         }
         if self._ragged:
             schedules[None] = scheduler.ragged(keys)
-        step = Dispatcher(self._context, lane, live, int(keys.sum()), batch._cut, bucket, after)
+        step = Dispatcher(self._context, lane, live, key_total, batch._cut, bucket, after)
         for service in self._services:
             if (own := service.group) in schedules:
                 step.prepare(service, schedules[own], slots.get(own) if own else None)
@@ -115,12 +131,50 @@ class Planner:
         lane.step = step
         return step
 
+    def _admit(
+        self, batch: Batch, bucket: Bucket | None, chosen: Sequence[Group], check: bool
+    ) -> Admitted:
+        live, groups = admit(batch, self._limits, bucket), self._groups
+        if check and batch._whole is not None:
+            admit_whole(*batch._whole, chosen, groups)
+        pages = {g: admit_pages(batch, live, g, groups, check) for g in chosen if g.paged}
+        slots = {g: admit_slots(batch, live, g, groups, check) for g in chosen if not g.paged}
+        return live, pages, slots
+
+    def _admit_resident(
+        self, batch: Batch, lane: Lane, bucket: Bucket | None, chosen: Sequence[Group], check: bool
+    ) -> tuple[Admitted, list[tuple[int, Tensor]]]:
+        """With the tensors to copy into the lane, or none if the step needed their values."""
+        waits = self._context.checking or self._needs_values(batch, bucket, chosen)
+        if waits or self._device.type == "cpu":  # where looking costs nothing
+            known = self._admit(resident.downloaded(batch, self._device), bucket, chosen, check)
+            if waits:
+                return known, []
+        fields = resident.Resident(batch, self._device, self._groups, lane.first_held)
+        return fields.admit(self._limits, bucket, chosen, check), fields.copies
+
+    def _needs_values(self, batch: Batch, bucket: Bucket | None, chosen: Sequence[Group]) -> bool:
+        snapshots = has_snapshots(batch)
+        if snapshots and stays(batch, batch.past):
+            return True
+        longest = bucket.max_new if bucket else largest(as_ints("new", batch.new))
+        long = snapshots or longest > self._limits.short
+        return any(
+            kernel.host_lengths
+            for service in self._services
+            if service.group in chosen
+            for role, kernel in service.choice.kernels.items()
+            if role == "short" or (long and role == "long")
+        )
+
     def _chosen(self, names: Sequence[str] | None) -> list[Group]:
-        names = None if names is None else require_names("groups", names)
-        for name in names or ():
+        if names is None:
+            return list(self._groups.values())
+        names = require_names("groups", names)
+        for name in names:
             if name not in self._groups:
                 raise HalError(f"no cache group is named {name!r}; there are {list(self._groups)}")
-        return [group for name, group in self._groups.items() if names is None or name in names]
+        return [group for name, group in self._groups.items() if name in names]
 
     def _check_state(self, group: Group, live: Live, slots: Slots, bucket: Bucket | None) -> None:
         count = len(slots.snapshots)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from hal.fields import Array, starts
+from hal.fields import Array, largest, starts
 from hal.limits import Bucket
 from hal.planning.lane import Lane
 
@@ -26,6 +27,9 @@ class Column(IntEnum):
     KEYS = 7  # where the row's page table starts in the buffer; for ragged attention, its keys
 
 
+COLUMNS = len(Column)
+
+
 class Rows:
     """Host arrays, an entry per row, and the same on the device.
 
@@ -35,6 +39,8 @@ class Rows:
     State kernels get simple rows. A long one has no drafts: it takes the state of `sources` at
     `past`, runs `new` tokens, possibly none, and leaves a checkpoint and an empty ring in `slots`.
     Long rows come longest first. Snapshots are such rows too.
+
+    `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`.
     """
 
     def __init__(
@@ -50,32 +56,32 @@ class Rows:
         keys: Array | None = None,
         bucket: Bucket | None = None,
     ) -> None:
-        zeros = np.zeros_like(new)
-        self._lane = lane
+        zeros = np.zeros(len(new), np.int64)
+        self._lane, self.lane = lane, lane.number
         self.start, self.new, self.past = start, new, past
         self.drafts, self.slots, self.sources, self.keys = (
             zeros if column is None else column for column in (drafts, slots, sources, keys)
         )
         self.bucket = bucket
         self.count = bucket.rows if bucket else len(new)
-        self.tokens = bucket.tokens if bucket else int(new.sum())
-        self.max_new = bucket.max_new if bucket else int(new.max(initial=0))
+        self._packed = starts(new)
+        self._total = int(self._packed[-1] + new[-1]) if len(new) else 0
+        self.tokens = bucket.tokens if bucket else self._total
+        self.max_new = bucket.max_new if bucket else largest(new)
 
     @cached_property
     def table(self) -> tuple[Tensor, int, int]:
         """(int32 buffer, offset, count) of a [count, Column] table. Ask for it while planning."""
-        size, live = self.count * len(Column), len(self.new)
-        at = self._lane.reserve(size)
-        table = self._lane.host[at : at + size].reshape(-1, len(Column)).T
-        table[:, :live] = (
-            *(self.start, self.new, self.past, starts(self.new)),
-            *(self.drafts, self.slots, self.sources, self.keys),
-        )
+        lane, live = self._lane, len(self.new)
+        at = lane.reserve(self.count * COLUMNS)
+        columns = self.start, self.new, self.past, self._packed
+        lane.write(at, np.array((*columns, self.drafts, self.slots, self.sources, self.keys)).T)
         if live < self.count:
-            table[:, live:] = 0
-            table[Column.SLOT, live:] = -1
-            table[Column.PACKED, live:] = self.new.sum()
-        return self._lane.device, at, self.count
+            padding = lane.host[at + live * COLUMNS : at + self.count * COLUMNS]
+            padding[:] = 0
+            padding[Column.SLOT :: COLUMNS] = -1
+            padding[Column.PACKED :: COLUMNS] = self._total
+        return lane.device, at, self.count
 
     def pages(self, rows: Array, entries: Array) -> Array:
         """These entries of these rows' page tables, broadcast. Each must be in its row's reach."""
@@ -91,6 +97,10 @@ class Rows:
         self._lane.host[at : at + values.size] = values.ravel()
         return self._lane.device[at : at + values.size].view(values.shape)
 
+    def then(self, function: Callable[[], object]) -> None:
+        """Have `plan` call it once the step's tables are on the device, to derive more there."""
+        self._lane.then(function)
+
     def derive(self, start: Array, new: Array, past: Array, keys: Array) -> Rows:
         """Other attention rows in the same step, for a kernel built from kernels."""
         return Rows(self._lane, start, new, past, keys=keys)
@@ -101,7 +111,7 @@ class Rows:
         Only rows that are alone in their step keep their bucket: its spare tokens are then
         padding, and no other row's.
         """
-        start = starts(self.new)
+        start = self._packed
         shift = self.start - start
         rows = Rows(
             *(self._lane, start, self.new, self.past),
@@ -114,7 +124,7 @@ class Rows:
         if (shift == shift[:1]).all():
             first = int(shift[0]) if len(shift) else 0
             return rows, slice(first, first + rows.tokens)
-        tokens = int(self.new.sum())
+        tokens = self._total
         at = self._lane.reserve(tokens)
         self._lane.host[at : at + tokens] = np.arange(tokens) + np.repeat(shift, self.new)
         return rows, self._lane.device[at : at + tokens]

@@ -1,6 +1,7 @@
 """Sorting a step's rows into launches of short and long rows, without moving tokens."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ from hal.limits import Bucket, Limits
 from hal.ops.base import Role
 from hal.planning.admission import Pages, Slots
 from hal.planning.lane import Lane
-from hal.planning.rows import Column, Rows
+from hal.planning.rows import COLUMNS, Rows
 
 Launches: TypeAlias = list[tuple[Role, Rows]]
 
@@ -35,7 +36,7 @@ def bounds(bucket: Bucket, limits: Limits) -> dict[Role, Bucket]:
 def table_ints(limits: Limits, paged: bool) -> int:
     """The most that one group's schedule takes of a lane."""
     entries = 2 * limits.rows + (0 if paged else limits.tokens)  # a snapshot adds one
-    return entries * len(Column) + (limits.tokens + 4) * paged
+    return entries * COLUMNS + (limits.tokens + 4) * paged
 
 
 class Scheduler:
@@ -43,6 +44,7 @@ class Scheduler:
         self._lane, self._live, self._bucket = lane, live, bucket
         self._bounds = bounds(bucket, limits) if bucket else {}
         self._long = live.new > limits.short
+        self._all_short = live.longest <= limits.short and "long" not in self._bounds
 
     def ragged(self, keys: Array) -> Schedule:
         live = self._live
@@ -55,24 +57,36 @@ class Scheduler:
 
     def paged(self, pages: Pages, page_size: int) -> Schedule:
         live, lane = self._live, self._lane
-        base = pages.base + lane.add_pages(pages.flat)
+        base = pages.base if pages.listed is None else pages.base + lane.add_list(pages.listed)
         launches: Launches = []
-        kinds: dict[Role, Array] = {"long": self._long, "short": ~self._long}
+        kinds: dict[Role, Array | slice] = {"short": slice(None)}
+        if not self._all_short:
+            kinds = {"long": self._long, "short": ~self._long}
         for role, chosen in kinds.items():
             columns = live.start[chosen], live.new[chosen], live.past[chosen]
             launches += self._launch(role, *columns, keys=base[chosen])
         size = self._bucket.tokens if self._bucket else live.tokens
         at = lane.reserve(size)
-        entry, offset = np.divmod(spans(live.past, live.new), page_size)
-        page = pages.flat[np.repeat(pages.base, live.new) + entry]
-        lane.host[at : at + live.tokens] = page * page_size + offset
-        lane.host[at + live.tokens : at + size] = -1
+        positions = live.past
+        if live.longest > 1:
+            positions, base = spans(live.past, live.new), np.repeat(base, live.new)
+        if pages.listed is None:
+            lane.write(at, positions)
+            lane.then(partial(_locate, lane.device, at, lane.add_list(base), len(base), page_size))
+        else:
+            entry = positions // page_size
+            lane.write(at, positions + (lane.host[base + entry] - entry) * page_size)
+        if live.tokens < size:
+            lane.host[at + live.tokens : at + size] = -1
         return Schedule(launches, lane.device[at : at + size])
 
     def state(self, slots: Slots) -> Schedule:
         """Cut each row into pieces that kernels know: long ones that end in a checkpoint, in
         waves that each start from the wave before, and then a short one that holds the drafts."""
         live = self._live
+        if self._all_short and not len(slots.snapshots):
+            whole = {"drafts": live.drafts, "slots": slots.own, "sources": slots.sources}
+            return Schedule(self._launch("short", live.start, live.new, live.past, **whole))
         body = np.where(self._long, live.new - live.drafts, 0)  # tokens before the short piece
         plain = self._long.copy()
         plain[slots.snapshots[:, 0]] = False
@@ -115,3 +129,10 @@ class Scheduler:
         if not (role in self._bounds if self._bucket else len(new)):
             return []
         return [(role, Rows(self._lane, start, new, past, bucket=self._bounds.get(role), **more))]
+
+
+def _locate(lane: Tensor, at: int, bases: int, tokens: int, page_size: int) -> None:
+    """Turn tokens' positions into their locations, from the places of their page tables."""
+    positions = lane[at : at + tokens]
+    pages = lane.index_select(0, lane[bases : bases + tokens] + positions // page_size)
+    positions.remainder_(page_size).add_(pages, alpha=page_size)

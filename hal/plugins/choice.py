@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 
-from hal.errors import HalError, require_names
+from hal.errors import HalError
 from hal.limits import Limits
-from hal.ops.base import Part, Role, Spec
+from hal.ops.base import Part, Role, Spec, StateSpec
+from hal.ops.paged import PagedSpec
 from hal.plugins.discovery import offered_kernels
 from hal.plugins.driver import Driver
 from hal.plugins.kernel import Kernel, Setup
 from hal.plugins.latent import AbsorbedDecode, ExpandedPrefill
+from hal.plugins.policy import Policy
 
 COMPOSED = (AbsorbedDecode, ExpandedPrefill)  # device-neutral, built from the driver's kernels
 
@@ -39,14 +40,16 @@ class Chooser:
         limits: Limits,
         dtype: torch.dtype,
         context_chunk: int,
-        allowed: Sequence[str] | None,
+        device_lengths: bool,
+        kernels: Sequence[str] | None,
+        fallbacks: bool | None,
     ) -> None:
         self._driver, self._limits, self._dtype = driver, limits, dtype
-        self._context_chunk = context_chunk
-        self._allowed = None if allowed is None else require_names("kernels", allowed)
+        self._context_chunk, self._device_lengths = context_chunk, device_lengths
         self._fallbacks = driver.fallbacks()
         own = [*offered_kernels(driver), *driver.kernels()]
         self._candidates: list[type[Kernel[Any]]] = [*own, *COMPOSED, *self._fallbacks]
+        self._policy = Policy(kernels, fallbacks, {kernel.name for kernel in self._candidates})
 
     def choose(self, spec: Spec, page_size: int, parts: Mapping[str, Part]) -> Choice:
         choice = Choice(spec)
@@ -60,34 +63,42 @@ class Chooser:
 
         base = Setup(
             *(self._driver, spec, spec._roles[0], self._limits, self._dtype, page_size, parts),
-            *(self._context_chunk, lambda inner, role: best(inner, role, 1)),
+            *(self._device_lengths, self._context_chunk, lambda inner, role: best(inner, role, 1)),
         )
         choice.kernels = {role: base.choose(spec, role) for role in spec._roles}
         return choice
 
     def _first(self, setup: Setup[Spec], indent: str, job: str, notes: list[str]) -> Kernel[Spec]:
         declined = []
-        for kernel in self._candidates:
-            if not isinstance(setup.spec, kernel.specs) or setup.role not in kernel.roles:
-                continue
-            if reason := self._forbidden(kernel) or kernel.decline(setup):
+        made_for_it = [
+            kernel
+            for kernel in self._candidates
+            if isinstance(setup.spec, kernel.specs) and setup.role in kernel.roles
+        ]
+        forced = any(self._policy.forces(kernel.name) for kernel in made_for_it)
+        for kernel in made_for_it:
+            fallback, composed = kernel in self._fallbacks, kernel in COMPOSED
+            ruled_out = self._policy.objection(
+                kernel.name, fallback=fallback, composed=composed, rival=forced
+            )
+            if reason := ruled_out or kernel.decline(setup):
                 declined.append(f"{kernel.name} declined: {reason}")
                 continue
-            mark = " (fallback)" if kernel in self._fallbacks else ""
+            mark = " (fallback)" if fallback else ""
             notes.append(f"{indent}{job}: {kernel.name}{mark}")
             notes += [f"{indent}  {line}" for line in declined]
             built = kernel(setup)
             if built.adjacent:
                 notes.append(f"{indent}  copies its rows' tokens when other rows lie between them")
+            if self._device_lengths and _waits(built):
+                notes.append(f"{indent}  needs lengths on the host: its steps wait for the device")
             return built
         raise HalError(
             f"the {self._driver} has no {setup.role!r} kernel for {setup.spec} in {self._dtype}"
             + "".join(f"; {line}" for line in declined)
         )
 
-    def _forbidden(self, kernel: type[Kernel[Any]]) -> str | None:
-        if self._allowed is None or kernel in COMPOSED:
-            return None
-        if any(fnmatchcase(kernel.name, pattern) for pattern in self._allowed):
-            return None
-        return f"kernels={list(self._allowed)} does not name it"
+
+def _waits(kernel: Kernel[Spec]) -> bool:
+    cached = isinstance(kernel.spec, PagedSpec | StateSpec)
+    return kernel.host_lengths and cached and kernel.setup.role in ("long", "short")

@@ -126,6 +126,8 @@ class Driver(ABC):
         workspace: torch.Tensor | None = None,
         context_chunk: int | None = None,
         kernels: Sequence[str] | None = None,
+        fallbacks: bool | None = None,
+        device_lengths: bool = False,
     ) -> Runtime:
         """Pick kernels, reserve workspace, allocate and compile.
 
@@ -140,13 +142,17 @@ class Driver(ABC):
             workspace: The engine's own uint8 scratch, for all lanes.
             context_chunk: Cached tokens that MLA's prefill expands at a time, by default 4,096
                 or `limits.tokens` if that is more.
-            kernels: Patterns, such as "triton-*", for the names of the only kernels to use.
+            kernels: Patterns for kernels' names, by default from HAL_KERNELS. Plain ones, such as
+                "triton-*", list the only kernels to use. "!name" forbids one. "+name" forces one
+                on every job that it is made for, and refuses a job that it declines.
+            fallbacks: False refuses a spec that only a fallback serves, as HAL_FALLBACKS=0 does.
+            device_lengths: Let batches keep `past`, `pages`, `slots` and `sources` on the device.
         """
         from hal.runtime import Runtime  # which builds on the plugins that import this file
 
         runtime = Runtime(
             *(self, layers, limits, dtype, page_size, shared or {}, cache_groups or {}),
-            *(workspace, context_chunk, kernels),
+            *(workspace, context_chunk, kernels, fallbacks, device_lengths),
         )
         runtime._allocate(num_pages, num_slots, memory, align)
         return runtime

@@ -29,6 +29,7 @@ class Setup(Generic[S]):
     dtype: torch.dtype
     page_size: int
     parts: Mapping[str, Part]
+    device_lengths: bool  # a batch's `past`, pages and slots may be known only on the device
     context_chunk: int  # cached MLA tokens that are expanded at a time
     choose: Callable[[Spec, Role], "Kernel[Spec]"]  # the best kernel for a part of the job
 
@@ -57,6 +58,9 @@ class Kernel(ABC, Generic[S]):
     """Whether its rows' tokens must be adjacent, from 0. The core gathers those that are not."""
     capturable = False
     """Whether its launches depend only on a bucket's bounds."""
+    host_lengths = True
+    """Whether `plan` reads the rows' `past`, `slots`, `sources` or `pages`. Where a batch keeps
+    those on the device, the core then waits for them, and `Runtime.explain` says so."""
     workspace = 0
     """Bytes of scratch. Kernels share it, so it holds anything when `run` starts."""
     metadata = 0

@@ -40,6 +40,7 @@ class AbsorbedDecode(Kernel[LatentAttention]):
         self._scratch = Scratch(q=form, out=form)
         self.workspace = self._scratch.bytes + self._attend.workspace
         self.alignment, self.capturable = self._attend.alignment, self._attend.capturable
+        self.host_lengths = self._attend.host_lengths
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self.capturable = self._attend.capturable  # which was bound first, and may have changed

@@ -1,0 +1,90 @@
+"""The host's time in `plan` and in each call, for a decode step of a hybrid model.
+
+    python benchmarks/host_time.py [--device cpu]
+
+A call is timed with its Triton launches left out, which gives what hal adds to them. With
+`--device cpu` and TRITON_INTERPRET=1 it needs no GPU, and then lacks the upload and the stream.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import torch
+from hal_drivers.triton_kernels.program import Program
+
+import hal
+
+ROWS, CONTEXT, PAGE = 256, 4096, 16
+HEADS, DIM, STATE = 8, 64, 128  # the host's time does not depend on these
+LAYERS = {
+    "conv": hal.CausalConv(HEADS * DIM + 2 * STATE, 4),
+    "ssm": hal.Mamba2(HEADS, DIM, STATE, 1),
+    "attn": hal.Attention(4, 1, DIM),
+}
+
+
+def microseconds(function: Callable[[], object]) -> str:
+    times = []
+    for _ in range(2000):
+        start = time.perf_counter_ns()
+        function()
+        times.append((time.perf_counter_ns() - start) / 1000)
+    return f"median {statistics.median(times):6.1f} us, least {min(times):6.1f} us"
+
+
+def decode_batch() -> hal.Batch:
+    """Rows of every length up to the context, in shuffled pages, with -1 past their ends."""
+    rng, width = np.random.default_rng(0), CONTEXT // PAGE
+    past = rng.integers(1, CONTEXT, ROWS)
+    pages = rng.permutation(ROWS * width).astype(np.int32).reshape(ROWS, width)
+    pages[np.arange(width) > past[:, None] // PAGE] = -1
+    return hal.Batch(past, np.ones(ROWS, np.int64), pages, rng.permutation(ROWS))
+
+
+def calls(step: hal.Step, device: torch.device) -> dict[str, Callable[[], object]]:
+    """On views into fused projections, as an engine makes them."""
+    zeros = partial(torch.zeros, dtype=torch.bfloat16, device=device)
+    mixed, dt = zeros(ROWS, HEADS * DIM + 2 * STATE), zeros(ROWS, HEADS)
+    x, B, C = mixed.split([HEADS * DIM, STATE, STATE], 1)
+    x, B, C = x.unflatten(1, (HEADS, DIM)), B[:, None], C[:, None]
+    A, D, bias = (zeros(HEADS) for _ in range(3))
+    weight, shift = zeros(mixed.shape[1], 4), zeros(mixed.shape[1])
+    found = {
+        "causal_conv": partial(step.causal_conv, "conv", mixed, weight, shift),
+        "mamba2": partial(step.mamba2, "ssm", x, dt, A, B, C, D=D, dt_bias=bias),
+        "attention": partial(step.attention, "attn", *zeros(ROWS, 6, DIM).split([4, 1, 1], 1)),
+    }
+    return {**found, **{f"{name}, out=": partial(f, out=f()) for name, f in found.items()}}
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--driver", default="cuda")
+    parser.add_argument("--device")
+    args = parser.parse_args()
+    driver = hal.select(args.driver, device=args.device)
+    runtime = driver.open(
+        LAYERS,
+        hal.Limits(rows=ROWS, tokens=ROWS, context=CONTEXT),
+        dtype=torch.bfloat16,
+        page_size=PAGE,
+        num_pages=ROWS * CONTEXT // PAGE,
+        kernels=["triton-*"],
+    )
+    batch = decode_batch()
+    print(f"{driver}: {ROWS} rows of up to {CONTEXT} tokens, in pages of {PAGE}")
+    for name, bucket in ("plan", None), ("plan, bucket=", hal.Bucket(ROWS, ROWS, 1)):
+        print(f"{name:20}", microseconds(partial(runtime.plan, batch, bucket=bucket)))
+    with mock.patch.object(Program, "__call__", lambda *_: None):
+        for name, call in calls(runtime.plan(batch), driver.device).items():
+            print(f"{name:20}", microseconds(call))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Checking a call's tensors, and giving kernels ones that they can use."""
+
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hal.errors import INT32_MAX
+from hal.ops.base import Arg, Call, Spec
+from hal.tensors import check_tensor, check_writable, is_aligned
+
+
+class Form(NamedTuple):
+    """What follows from the shapes, strides, types and alignments of a call's tensors."""
+
+    tokens: int  # that every tensor with that axis holds
+    keys: int
+    unaligned: tuple[str, ...]  # arguments to copy
+    extents: tuple[int, ...]  # bytes from each tensor's first element to past its last; out's last
+    direct: bool  # `out` was given, and kernels can write it
+    length: int  # of the output
+
+
+class Staging:
+    """For the layers of one spec. They mostly bring the same form, so the last is remembered."""
+
+    def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, align: int) -> None:
+        self.args, self._out = spec._args(), Arg("out", spec._out())
+        self._dtype, self._device, self._align = dtype, device, align
+        self._tensors = attrgetter(*(arg.name for arg in self.args), "out")
+        self._last: tuple[list[Any], Form | None] = [], None
+
+    def check(self, call: Call, out: Tensor | None, tokens: int, keys: int) -> Form:
+        call.out = out  # type: ignore[assignment]
+        tensors, align = self._tensors(call), self._align
+        try:
+            signature = [
+                t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % align)
+                for t in tensors
+            ]
+        except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: say so below
+            signature = []
+        known, form = self._last
+        if signature != known or form is None or tokens > form.tokens or keys > form.keys:
+            form = self._describe(tensors, tokens, keys)
+            self._last = signature, form if signature else None
+        elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
+            check_writable(out)
+        return form
+
+    def _describe(self, tensors: tuple[Any, ...], tokens: int, keys: int) -> Form:
+        least, held = {"tokens": tokens, "keys": keys}, {"tokens": INT32_MAX, "keys": INT32_MAX}
+        unaligned, out = [], tensors[-1]
+        for arg, tensor in zip((*self.args, self._out), tensors):
+            if tensor is None and (arg.optional or arg is self._out):
+                continue
+            check_tensor(arg, tensor, least.get(arg.leading or "", 0), self._dtype, self._device)
+            if arg.leading:
+                held[arg.leading] = min(held[arg.leading], len(tensor))
+            if not arg.parameter and not is_aligned(tensor, self._align):
+                unaligned.append(arg.name)
+        if out is not None:
+            check_writable(out)
+        return Form(
+            held["tokens"],
+            held["keys"],
+            tuple(name for name in unaligned if name != "out"),
+            () if out is None else tuple(map(_extent, tensors)),
+            direct=out is not None and "out" not in unaligned,
+            length=len(tensors[0] if out is None else out),
+        )
+
+    def stage(self, call: Call, form: Form, written: int, lse: bool) -> None:
+        """Copy what is unaligned, and find an output that is none of the inputs.
+
+        Kernels write at least the first `written` tokens, and the others are cleared.
+        """
+        direct = form.direct and not self._overlaps(call, form)
+        for name in form.unaligned:
+            setattr(call, name, getattr(call, name).clone(memory_format=torch.contiguous_format))
+        length, shape = form.length, self._out.shape
+        if not direct:
+            call.out = torch.empty((length, *shape), dtype=self._dtype, device=self._device)
+            if written < length:
+                call.out[written:].zero_()
+        if lse:
+            call.lse = torch.empty((length, shape[0]), dtype=torch.float32, device=self._device)
+            if written < length:
+                call.lse[written:].fill_(-torch.inf)
+
+    def _overlaps(self, call: Call, form: Form) -> bool:
+        *inputs, out = self._tensors(call)
+        begin = out.data_ptr()
+        end = begin + form.extents[-1]
+        for tensor, extent in zip(inputs, form.extents):
+            if extent and begin - extent < tensor.data_ptr() < end:
+                return True
+        return False
+
+
+def _extent(tensor: Tensor | None) -> int:
+    if tensor is None or not tensor.numel():
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return (last + 1) * tensor.element_size()
