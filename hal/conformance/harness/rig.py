@@ -62,6 +62,7 @@ class Rig:
             self.runtime.bind(allocate(self.layouts()))
         self.fill_caches(poison)
         self._seeds = itertools.count()
+        self.restate: Callable[[hal.Batch], hal.Batch] = lambda batch: batch  # in another form
         self.parameters: dict[str, Arguments] = {}
         self.home_parameters: dict[str, Arguments] = {}
         self.draw_parameters(dtype)
@@ -173,7 +174,7 @@ class Rig:
             for name, tails in pieces[-1].items()
         }
         histories = [row.sequence.history for row in rows]
-        batch = describe(rows, self.pools)
+        batch = self.restate(describe(rows, self.pools))
         return Work(rows, batch, inputs, histories, MemoryImage(self.runtime.caches), owned)
 
     def output_shape(self, name: str, tokens: int) -> tuple[int, ...]:
