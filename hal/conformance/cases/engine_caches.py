@@ -42,7 +42,7 @@ def parts_that_share_a_last_axis(trial: Trial, name: str) -> None:
 
 
 @case()
-@each("name", ["mamba2", "linear"])
+@each("name", ["mamba2", "linear", "delta"])
 def a_bare_state_is_current_after_every_step(trial: Trial, name: str) -> None:
     rig = trial.open(name, allocate=separate(trial.driver.device, only=["state"]))
     sequence, saved = rig.sequence(), rig.sequence()

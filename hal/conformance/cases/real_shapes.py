@@ -6,7 +6,7 @@ from typing import Any
 import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import PAD, Rig, Row
-from hal.conformance.harness.layers import Conv, Latent, Linear, Mamba, Paged, Ragged
+from hal.conformance.harness.layers import Conv, Delta, Latent, Linear, Mamba, Paged, Ragged
 from hal.conformance.trial import Trial
 
 LIMITS = hal.Limits(rows=32, tokens=4608, context=8192, drafts=3)
@@ -23,6 +23,8 @@ REAL = {
         hal.Mamba2(heads=16, head_dim=64, state_size=128, groups=1), ("D", "dt_bias")
     ),
     "lightning": Linear(hal.LinearAttention(heads=64, key_dim=128, value_dim=128)),
+    "delta": Delta(hal.GatedDelta(heads=32, key_heads=16, key_dim=128, value_dim=128)),
+    "delta-channel": Delta(hal.GatedDelta(32, 32, key_dim=128, value_dim=128, per_channel=True)),
 }
 
 
@@ -51,7 +53,7 @@ def a_model_sized_layer_serves_a_crowd(trial: Trial, name: str) -> None:
 
 
 @case(on_device=True)
-@each("name", ["gqa", "mla", "conv", "mamba2", "lightning"])
+@each("name", ["gqa", "mla", "conv", "mamba2", "lightning", "delta"])
 def an_allocated_cache_past_2_to_the_31(trial: Trial, name: str) -> None:
     [(_, parts)] = open_real(trial, name, num_pages=2, num_slots=2).layouts().values()
     count = 2**31 // max(math.prod(part.shape) for part in parts.values()) + 9

@@ -76,6 +76,7 @@ BAD_SPECS = [
     ("conv", {"activation": "gelu"}, ["gelu", "silu"]),
     ("mamba2", {"heads": 7, "groups": 3}, [7, 3]),
     ("mamba2", {"dt_limit": (0.5, 0.25)}, [0.5, 0.25]),
+    ("delta", {"heads": 7, "key_heads": 3}, [7, 3]),
     ("linear", {"state_dtype": torch.int32}, ["int32"]),
 ]
 BAD_OPTIONS = [

@@ -6,7 +6,7 @@ import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import PAD, Rig, Row
 from hal.conformance.harness.compare import assert_same_bits
-from hal.conformance.harness.layers import Linear, Mamba
+from hal.conformance.harness.layers import Delta, Linear, Mamba
 from hal.conformance.trial import Trial
 
 LIMITS = hal.Limits(rows=6, tokens=2560, context=4096, drafts=3)
@@ -15,6 +15,8 @@ NEARBY = {
     "mamba2-80x128": Mamba(hal.Mamba2(heads=24, head_dim=80, state_size=128, groups=2), ("z",)),
     "mamba2-64x256": Mamba(hal.Mamba2(heads=32, head_dim=64, state_size=256, groups=8), ("D",)),
     "linear-96x96": Linear(hal.LinearAttention(heads=8, key_dim=96, value_dim=96)),
+    "delta-96x192": Delta(hal.GatedDelta(heads=6, key_heads=2, key_dim=96, value_dim=192)),
+    "delta-256x64": Delta(hal.GatedDelta(heads=4, key_heads=4, key_dim=256, value_dim=64)),
 }
 
 
@@ -39,7 +41,7 @@ def shapes_near_those_of_real_models(trial: Trial, name: str) -> None:
 
 
 @case(on_device=True)
-@each("name", ["mamba2", "linear"])
+@each("name", ["mamba2", "linear", "delta", "delta-channel"])
 def several_long_rows_in_a_larger_bucket(trial: Trial, name: str) -> None:
     rig = trial.open(name, limits=LIMITS)
     rows = [Row(rig.sequence(3), new, 1) for new in (40, 1100, 129, 640)]
@@ -63,7 +65,7 @@ def one_key_broadcast_over_a_long_row(trial: Trial) -> None:
 
 
 @case()
-@each("name", ["mamba2", "linear"])
+@each("name", ["mamba2", "linear", "delta", "delta-channel"])
 def seven_drafts_wrap_their_ring(trial: Trial, name: str) -> None:
     rig = trial.open(name, limits=hal.Limits(2, 64, 256, drafts=7))
     a, b = rig.sequence(3), rig.sequence(11)

@@ -65,7 +65,7 @@ def out_is_filled_and_nothing_around_it(rig: Rig, name: str, margin: int) -> Non
 
 
 @case()
-@each("name", ["window", "mla", "conv", "mamba2", "linear"])
+@each("name", ["window", "mla", "conv", "mamba2", "linear", "delta", "delta-channel"])
 @each("other", [0, 1])
 def parameters_in_the_other_float_types(rig: Rig, other: int) -> None:
     types = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each != rig.dtype]

@@ -6,7 +6,7 @@ import torch
 
 import hal
 
-from .layers import Conv, Latent, Layer, Linear, Mamba, Paged, Ragged
+from .layers import Conv, Delta, Latent, Layer, Linear, Mamba, Paged, Ragged
 
 LIMITS = hal.Limits(rows=9, tokens=448, context=448, drafts=3, lanes=3)
 
@@ -14,6 +14,7 @@ _ATTENTION = hal.Attention(heads=4, kv_heads=2, head_dim=32)
 _LATENT = hal.LatentAttention(heads=2, latent_dim=32, nope_dim=16, rope_dim=16, value_dim=16)
 _MAMBA = hal.Mamba2(heads=2, head_dim=16, state_size=32, groups=1)
 _LINEAR = hal.LinearAttention(heads=2, key_dim=32, value_dim=16)
+_DELTA = hal.GatedDelta(heads=2, key_heads=1, key_dim=32, value_dim=16)
 
 CATALOGUE: dict[str, Layer] = {
     "attention": Paged(_ATTENTION),
@@ -38,6 +39,10 @@ CATALOGUE: dict[str, Layer] = {
     "mamba2-bf16-state": Mamba(replace(_MAMBA, state_dtype=torch.bfloat16), ("z",)),
     "linear": Linear(_LINEAR),
     "linear-odd": Linear(hal.LinearAttention(heads=3, key_dim=20, value_dim=24, scale=0.3)),
+    "delta": Delta(_DELTA),
+    "delta-odd": Delta(hal.GatedDelta(6, 2, key_dim=20, value_dim=40, state_dtype=torch.float16)),
+    "delta-channel": Delta(hal.GatedDelta(2, 2, key_dim=32, value_dim=16, per_channel=True)),
+    "delta-channel-odd": Delta(hal.GatedDelta(3, 1, key_dim=20, value_dim=24, per_channel=True)),
 }
 
 # Vendors' operators serve only the head sizes of real models. These then stand in for the above.
@@ -55,7 +60,7 @@ MODEL_SIZED: dict[str, Layer] = {
 
 # One plain layer of each family, for the cases that the variants would only repeat.
 PAGED = ("attention", "mla")
-STATEFUL = ("conv", "mamba2", "linear")
+STATEFUL = ("conv", "mamba2", "linear", "delta")
 CACHED = (*PAGED, *STATEFUL)
 FAMILIES = (*CACHED, "ragged")
 WITH_A_CACHE = tuple(name for name, layer in CATALOGUE.items() if layer.group)

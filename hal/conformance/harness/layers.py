@@ -259,3 +259,23 @@ class Linear(Recurrent):
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         return {"slopes": torch.logspace(-2.5, -0.3, self.spec.heads)}
+
+
+@dataclass(frozen=True)
+class Delta(Recurrent):
+    method = "gated_delta"
+    any_float = ("g", "beta")
+
+    def tokens(self, generator: torch.Generator, count: int) -> Tokens:
+        spec = self.spec
+        rates = torch.logspace(-2, 0, spec.heads)[:, None]
+        decays = _normal(generator, count, spec.heads, spec.key_dim if spec.per_channel else 1)
+        g = -rates * torch.nn.functional.softplus(decays)
+        return {
+            "q": _normal(generator, count, spec.key_heads, spec.key_dim),
+            # Keys lean one way, as they do after SiLU, so each token corrects the ones before it.
+            "k": _normal(generator, count, spec.key_heads, spec.key_dim) + 0.5,
+            "v": _normal(generator, count, spec.heads, spec.value_dim),
+            "g": g if spec.per_channel else g[..., 0],
+            "beta": _normal(generator, count, spec.heads).sigmoid(),
+        }
