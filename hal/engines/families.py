@@ -20,6 +20,7 @@ class Family:
     latent: str | None = None
     mamba: str | None = None
     lightning: str | None = None
+    delta: str | None = None
     # What carries `sliding_window`. Families with neither ignore it in transformers too.
     window_on: Literal["module", "config"] | None = None
     # Gemma 3's modules hold a cap as Gemma 2's do, but never apply it.
@@ -30,6 +31,8 @@ class Family:
 _WINDOWED = ("full_attention", "sliding_attention")
 _HYBRID = ("full_attention", "linear_attention")
 _GEMMA3 = Family(_WINDOWED, attention="Gemma3Attention", window_on="module")
+_QWEN3_5 = Family(_HYBRID, attention="Qwen3_5Attention", delta="Qwen3_5GatedDeltaNet")
+_QWEN3_5_MOE = Family(_HYBRID, attention="Qwen3_5MoeAttention", delta="Qwen3_5MoeGatedDeltaNet")
 
 FAMILIES = {
     "bamba": Family(_HYBRID, attention="BambaAttention", mamba="BambaMixer"),
@@ -42,6 +45,7 @@ FAMILIES = {
     "granitemoehybrid": Family(
         _HYBRID, attention="GraniteMoeHybridAttention", mamba="GraniteMoeHybridMambaLayer"
     ),
+    "kimi_linear": Family(_HYBRID, latent="KimiLinearAttention", delta="KimiLinearDeltaAttention"),
     "llama": Family(attention="LlamaAttention"),
     "mamba2": Family(("linear_attention",), mamba="Mamba2Mixer"),
     "minimax": Family(
@@ -58,6 +62,11 @@ FAMILIES = {
         conv_activation="mamba_hidden_act",
     ),
     "qwen3": Family(_WINDOWED, attention="Qwen3Attention", window_on="module"),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": Family(_HYBRID, attention="Qwen3NextAttention", delta="Qwen3NextGatedDeltaNet"),
 }
 
 # The other kinds choose their frequencies by the longest position in the call.
@@ -100,7 +109,9 @@ def _objections(family: Family, config: Any) -> Iterator[str]:
     if "sliding_attention" in layer_types and not getattr(config, "sliding_window", None):
         yield "layer_types has 'sliding_attention', and no sliding_window is in effect"
 
-    if family.mamba:
+    if (getattr(config, "linear_attn_config", None) or {}).get("gate_lower_bound") is not None:
+        yield "gate_lower_bound is set, and transformers' kimi_linear does not apply it"
+    if family.mamba or family.delta:
         activation = getattr(config, family.conv_activation)
         if activation not in ("silu", "swish"):
-            yield f"{family.conv_activation} is {activation!r}, and Mamba2's convolution uses silu"
+            yield f"{family.conv_activation} is {activation!r}, and the convolution uses silu"

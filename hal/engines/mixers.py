@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import silu, softplus
 
 import hal
 from hal.engines.families import Family
@@ -41,6 +41,8 @@ class Model:
                 each.forward = _Mamba(self, each)
             elif kind == family.lightning:
                 each.forward = _Lightning(self, each)
+            elif kind == family.delta:
+                each.forward = (_KimiDelta if hasattr(each, "forget_gate") else _Delta)(self, each)
         self._check_attached(config)
         if family.mamba in mixers:
             _warn_of_version_differences(mixers[family.mamba], config)
@@ -105,7 +107,7 @@ class _Attention:
         self.sinks = getattr(module, "sinks", None)
         self.rule = (module.scaling, window, cap)
         spec = hal.Attention(
-            heads=module.q_proj.out_features // module.head_dim,
+            heads=module.o_proj.in_features // module.head_dim,  # q_proj may hold a gate too
             kv_heads=module.k_proj.out_features // module.head_dim,
             head_dim=module.head_dim,
             scale=float(module.scaling),
@@ -216,6 +218,58 @@ class _Lightning:
         y = self.model.step.linear_attention(self.name, q, k, v, self.slopes).flatten(1)[None]
         gate = torch.sigmoid(module.output_gate(hidden_states))
         return module.out_proj(gate * module.norm(y)), None
+
+
+class _ConvolvedDelta:
+    """One convolution over q, k and v side by side, and then the delta rule."""
+
+    def __init__(self, model: Model, module: Any, spec: hal.GatedDelta) -> None:
+        self.model, self.module, self.spec = model, module, spec
+        conv = hal.CausalConv(channels=module.conv_dim, width=module.conv_kernel_size)
+        self.conv = model.add(module, "conv", conv)
+        self.name = model.add(module, "delta", spec)
+
+    def mix(self, projected: list[Tensor], g: Tensor, b: Tensor) -> Tensor:
+        spec, step, conv = self.spec, self.model.step, self.module.conv1d
+        mixed = projected[0] if len(projected) == 1 else torch.cat(projected, dim=1)
+        mixed = step.causal_conv(self.conv, mixed, conv.weight[:, 0], conv.bias)
+        keys = spec.key_heads * spec.key_dim
+        q, k = mixed[:, : 2 * keys].unflatten(1, (2, spec.key_heads, -1)).unbind(1)
+        v = mixed[:, 2 * keys :].unflatten(1, (spec.heads, -1))
+        return step.gated_delta(self.name, q, k, v, g, b.sigmoid())
+
+
+class _Delta(_ConvolvedDelta):
+    def __init__(self, model: Model, module: Any) -> None:
+        sizes = module.num_v_heads, module.num_k_heads, module.head_k_dim, module.head_v_dim
+        super().__init__(model, module, hal.GatedDelta(*sizes))
+        self.A = -module.A_log.float().exp()
+
+    def __call__(self, hidden_states: Tensor, **_cache_and_mask: Any) -> Tensor:
+        module, x = self.module, hidden_states[0]
+        if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next fuses them, a key head at a time.
+            fused = module.in_proj_qkvz(hidden_states), module.in_proj_ba(hidden_states)
+            *qkv, z, b, a = (t[0].flatten(1) for t in module.fix_query_key_value_ordering(*fused))
+        else:
+            qkv = [module.in_proj_qkv(x)]
+            z, b, a = module.in_proj_z(x), module.in_proj_b(x), module.in_proj_a(x)
+        y = self.mix(qkv, self.A * softplus(a.float() + module.dt_bias), b)
+        out: Tensor = module.out_proj(module.norm(y, z.reshape(y.shape)).flatten(1))
+        return out[None]
+
+
+class _KimiDelta(_ConvolvedDelta):
+    def __init__(self, model: Model, module: Any) -> None:
+        heads, size = module.num_heads, module.head_dim
+        super().__init__(model, module, hal.GatedDelta(heads, heads, size, size, per_channel=True))
+
+    def __call__(self, hidden_states: Tensor, **_cache_and_mask: Any) -> Tensor:
+        module, x = self.module, hidden_states[0]
+        qkv = [module.q_proj(x), module.k_proj(x), module.v_proj(x)]
+        y = self.mix(qkv, module.forget_gate(hidden_states)[0], module.b_proj(x))
+        gate = module.g_b_proj(module.g_a_proj(x)).view(y.shape)
+        out: Tensor = module.o_proj(module.o_norm(y, gate).flatten(1))
+        return out[None]
 
 
 def _warn_of_version_differences(mixer: Any, config: Any) -> None:

@@ -88,7 +88,9 @@ def test_drafts_in_two_micro_batches_under_memory_pressure(folder, fast_driver, 
     assert (engine.stats.preempted > 0) == (name != "mamba2")
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "minimax", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["nemotron_h", "minimax", "deepseek_v3", "gpt_oss", "qwen3_next", "kimi_linear"]
+)
 def test_emulated_kernels(folder, driver, monkeypatch):
     """Short enough for the interpreter: cut rows, a window, and drafts kept and withdrawn."""
     prompts = [PROMPTS[3][:22], PROMPTS[0][:5]]
@@ -119,6 +121,8 @@ def test_half_precision_on_an_accelerator(folder, driver, half):
         ("mamba2", torch.bfloat16),
         ("falcon_h1", torch.bfloat16),
         ("minimax", torch.bfloat16),
+        ("qwen3_5_text", torch.bfloat16),
+        ("kimi_linear", torch.float16),
         ("deepseek_v3", torch.float16),
         ("gpt_oss", torch.float16),
     ],
@@ -129,7 +133,7 @@ def test_half_precision_on_the_cpu(folder, half):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["nemotron_h", "minimax", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["nemotron_h", "minimax", "deepseek_v3", "qwen3_next"])
 def test_an_accelerator_needs_no_fallback(folder, driver, dtype):
     engine, _ = run(folder, driver, dtype=dtype, **EVERYTHING)
     report = engine.explain()

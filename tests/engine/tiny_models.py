@@ -76,6 +76,21 @@ _FALCON = dict(
     key_multiplier=0.5,
     lm_head_multiplier=0.75,
 )
+_DELTA = dict(
+    _DENSE,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=16,
+    linear_value_head_dim=32,
+)
+_DELTA_EXPERTS = dict(
+    _DELTA,
+    num_experts=2,
+    num_experts_per_tok=2,
+    moe_intermediate_size=16,
+    shared_expert_intermediate_size=16,
+)
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -136,6 +151,21 @@ CONFIGS = {
         num_hidden_layers=3,
         layer_types=["linear_attention", "linear_attention", "full_attention"],
         block_size=16,
+    ),
+    "qwen3_next": _DELTA_EXPERTS,
+    "qwen3_5_text": _DELTA,
+    "qwen3_5": {"text_config": _DELTA},
+    "qwen3_5_moe_text": _DELTA_EXPERTS,
+    "qwen3_5_moe": {"text_config": _DELTA_EXPERTS},
+    "kimi_linear": dict(
+        _LATENT,
+        num_experts=2,
+        linear_attn_config={
+            "kda_layers": [1],
+            "full_attn_layers": [2],
+            "num_heads": 2,
+            "head_dim": 16,
+        },
     ),
 }
 
