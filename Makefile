@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Without CANN, torch_npu breaks `import torch`, so it gets an environment of its own.
 ASCEND := .venv-ascend
+VLLM := .venv-vllm
 
-.PHONY: demo test test-rocm test-ascend compile-matrix format
+.PHONY: demo test test-rocm test-ascend test-vllm compile-matrix format
 
 demo: $(INSTALLED)
 	$(BIN)/hal generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
@@ -23,6 +24,9 @@ test-ascend: $(ASCEND)/installed
 	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/placeholders $(ASCEND)/bin/pytest -q \
 		--driver ascend --model-sized tests/contract tests/ascend $(PYTEST_ARGS)
 
+test-vllm: $(VLLM)/installed
+	$(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
+
 compile-matrix: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py
 
@@ -40,4 +44,9 @@ $(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py
 	$(ASCEND)/bin/pip install --quiet --editable '.[ascend,transformers]' \
 		torch==2.13.0 torch-npu==2.13.0 hypothesis pytest
 	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/placeholders
+	touch $@
+
+$(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python tests/vllm_plugin/install.py
 	touch $@

@@ -1,0 +1,185 @@
+"""Attention and MLA, as implementations behind vLLM's own layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import AttentionImpl, MLAAttentionImpl
+
+import hal
+from hal.engines.vllm.backend import Backend, Planned
+from hal.engines.vllm.refusals import refusal
+
+
+def _refuse_options(kind: str, **options: Any) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise refusal(f"{kind} with {', '.join(given)}")
+
+
+class PagedImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None,
+        sliding_window: int | None,
+        kv_cache_dtype: str,
+        logits_soft_cap: float | None,
+        attn_type: str,  # checked when the backend was chosen
+        kv_sharing_target_layer_name: str | None,
+        sinks: Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        _refuse_options("attention", alibi_slopes=alibi_slopes, **others)
+        self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
+        self.scale, self.window, self.soft_cap = scale, sliding_window, logits_soft_cap or None
+        self.kv_cache_dtype, self.sinks = kv_cache_dtype, sinks
+        self.shares = kv_sharing_target_layer_name
+        self.fp8: torch.dtype | None = None  # vLLM allocates such a cache as bytes
+        if kv_cache_dtype.startswith("fp8"):
+            wide = kv_cache_dtype == "fp8_e5m2"
+            self.fp8 = torch.float8_e5m2 if wide else current_platform.fp8_dtype()
+
+    def spec(self, layer: Any) -> hal.Spec:
+        return hal.Attention(
+            *(self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v),
+            scale=self.scale,
+            window=self.window,
+            soft_cap=self.soft_cap,
+            sinks=self.sinks is not None,
+            cache_dtype=self.fp8 or layer.kv_cache_torch_dtype,
+        )
+
+    def parts(self, cache: Tensor) -> dict[str, Tensor]:
+        """Views of vLLM's [pages, kv_heads, page_size, head_dim + value_dim]."""
+        cache = (cache.view(self.fp8) if self.fp8 else cache).transpose(1, 2)
+        return {"k": cache[..., : self.head_size], "v": cache[..., self.head_size :]}
+
+    def forward(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        kv_cache: Tensor,  # bound already
+        attn_metadata: Planned | None,
+        output: Tensor,
+        output_scale: Tensor | None = None,
+        output_block_scale: Tensor | None = None,
+    ) -> Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            raise refusal("attention with a quantised output")
+        if attn_metadata is None:
+            return output.zero_()
+        if self.shares:
+            key = value = None
+        elif key is None:
+            raise refusal(f"layer {layer.layer_name!r}, whose model writes the cache itself")
+        return attn_metadata.step.attention(
+            *(layer.layer_name, query, key, value),
+            sinks=self.sinks,
+            k_scale=layer._k_scale if self.fp8 else None,
+            v_scale=layer._v_scale if self.fp8 else None,
+            out=output,
+        )
+
+
+class LatentImpl(MLAAttentionImpl):
+    """vLLM takes every row for a prefill, and hal then absorbs the weights for the short ones."""
+
+    shares = None
+
+    def __init__(
+        self,
+        *,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        kv_lora_rank: int,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        kv_b_proj: Any,
+        **others: Any,
+    ) -> None:
+        # These follow from the others, or were checked when the backend was chosen.
+        for name in "num_kv_heads", "qk_head_dim", "q_lora_rank", "attn_type", "kv_cache_dtype":
+            del others[name]
+        _refuse_options("MLA", **others)
+        self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
+        self.latent, self.nope, self.rope = kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim
+        self.value, self.kv_b_proj = v_head_dim, kv_b_proj
+
+    def spec(self, layer: Any) -> hal.Spec:
+        if not hasattr(layer, "W_UK_T"):
+            raise refusal("MLA with AITER's quantised weights (VLLM_ROCM_USE_AITER)")
+        self.layer = layer  # vLLM does not pass it to forward_mha
+        return hal.LatentAttention(
+            self.num_heads, self.latent, self.nope, self.rope, self.value, self.scale
+        )
+
+    def parts(self, cache: Tensor) -> dict[str, Tensor]:
+        """Views of vLLM's [pages, page_size, latent + rope]."""
+        return {"latent": cache[..., : self.latent], "rope": cache[..., self.latent :]}
+
+    def do_kv_cache_update(self, *arguments: Any) -> None:
+        """hal writes the cache in the call that attends."""
+
+    def forward_mha(
+        self,
+        q: Tensor,
+        kv_c_normed: Tensor,
+        k_pe: Tensor,
+        kv_cache: Tensor,  # bound already
+        attn_metadata: Planned,
+        k_scale: Tensor,  # for an fp8 cache, which is refused
+        output: Tensor,
+        output_scale: Tensor | None = None,  # for a fusion that is declined below
+    ) -> None:
+        layer = self.layer
+        attn_metadata.step.latent_attention(
+            *(layer.layer_name, q[..., : self.nope], q[..., self.nope :]),
+            *(kv_c_normed, k_pe[:, 0], layer.W_UK_T, layer.W_UV.mT),
+            expand=self._expand,
+            out=output.unflatten(1, (self.num_heads, self.value)),
+        )
+
+    def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        both = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1))
+        return both[..., : self.nope], both[..., self.nope :]
+
+    def forward_mqa(self, *arguments: Any) -> None:
+        raise refusal("a model that calls MLA's decode kernel itself")
+
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        return False
+
+
+class NoPrefillBackend:
+    """vLLM's MLA layer makes a prefill backend, which only vLLM's own implementations call."""
+
+    def __init__(self, **sizes: Any) -> None:
+        pass
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+
+class PagedBackend(Backend):
+    @staticmethod
+    def get_impl_cls() -> type[PagedImpl]:
+        return PagedImpl
+
+
+class LatentBackend(Backend):
+    @staticmethod
+    def get_impl_cls() -> type[LatentImpl]:
+        return LatentImpl
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True

@@ -1,0 +1,33 @@
+"""vLLM on hal, on this machine's CPU and on loopback. `make test-vllm` runs these."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+if find_spec("vllm") is None:
+    collect_ignore_glob = ["test_*.py"]
+else:
+    sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # for tiny_models
+    os.environ.update(
+        HAL_VLLM="1",
+        HAL_CHECK="1",  # reports a `past` that a slot cannot give
+        VLLM_NO_USAGE_STATS="1",
+        DO_NOT_TRACK="1",
+        VLLM_HOST_IP="127.0.0.1",
+        GLOO_SOCKET_IFNAME="lo",
+        OMP_NUM_THREADS="1",
+        VLLM_CPU_OMP_THREADS_BIND="nobind",
+        VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_CACHE_ROOT=str(Path(sys.prefix) / "vllm-cache"),
+    )
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """From a family's name to its tiny checkpoint."""
+    import checkpoints
+
+    return lambda name: checkpoints.saved(tmp_path_factory, name)
