@@ -31,20 +31,9 @@ from .language import (
     silu,
     steps,
 )
+from .ring_language import in_base2, load_position, load_rows, load_state, product, store_checkpoint
 from .scan import TritonScan, variant_of
-from .scan_language import (
-    Shape,
-    fold,
-    in_base2,
-    load_position,
-    load_rows,
-    load_state,
-    product,
-    rate_of,
-    ring_cells,
-    step_of,
-    store_checkpoint,
-)
+from .scan_language import Shape, fold, rate_of, ring_cells, step_of
 
 
 @dataclass(frozen=True)
@@ -155,11 +144,10 @@ class TritonScanDecode(TritonScan):
     roles = ("short",)
 
     def bind(self, caches: Sequence[Cache]) -> None:
-        short, types = self.setup.limits.short, self.types(caches)
-        ring = self.setup.parts["ring_gates"].shape[-1]
+        short, dtype, types = self.setup.limits.short, self.setup.dtype, self.types(caches)
         self._programs, self._per_row = {}, {}
         for single in {True, short == 1}:
-            found = tiles.scan_decode(self.machine, self.spec.scan, self.setup.dtype, ring, single)
+            found = tiles.scan_decode(self.machine, self.spec.scan, dtype, self.ring, single)
             sizes = self.constants(Constants, short=short, single=single, **found._asdict())
             self._per_row[single] = sizes.heads * sizes.slices
             for variant in self.variants(caches):

@@ -33,19 +33,19 @@ from .language import (
     silu,
     steps,
 )
-from .scan_language import (
-    Shape,
-    fold,
+from .ring_language import (
     in_base2,
+    load_chunk,
     load_position,
     load_rows,
     load_state,
+    owner,
     product,
-    rate_of,
-    ring_cells,
-    step_of,
     store_checkpoint,
+    store_chunk,
+    tokens_of,
 )
+from .scan_language import Shape, fold, rate_of, ring_cells, step_of
 
 NO_STEP = tl.constexpr(1e30)  # b of a token whose step is 0
 
@@ -56,45 +56,6 @@ class Constants(Shape):
     warps: int
     stages: int
     descriptors: bool  # tokens move by Hopper's copy engine
-
-
-@inline
-def _tokens(
-    x: Args, start: tl.tensor, head: tl.tensor, count: tl.tensor, width: tl.constexpr,
-    block: tl.constexpr, S: tl.constexpr,
-) -> Args:  # fmt: skip
-    """One head of `count` tokens, for `_load` and `_chunk`."""
-    base = x[0] + start * x[1] + head * x[2]
-    if S.descriptors:
-        shape = [tl.maximum(count, 1), width]
-        base = tl.make_tensor_descriptor(base, shape, [x[1], 1], [S.chunk, block])
-    return base, x[1], count
-
-
-@inline
-def _chunk(
-    tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
-    S: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    index, column = tl.arange(0, S.chunk)[:, None], first + tl.arange(0, block)[None, :]
-    mask = index < tokens[2] - low
-    if width % block != 0:
-        mask &= column < width
-    base = tokens[0] + tl.cast(low, tl.int64) * tokens[1]
-    return base + (index.to(tl.int64) * tokens[1] + column), mask
-
-
-@inline
-def _load(
-    tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
-    S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if S.descriptors:
-        x = tokens[0].load([low, first])
-    else:
-        at, mask = _chunk(tokens, low, first, width, block, S)
-        x = tl.load(at, mask, 0.0)
-    return x
 
 
 @triton.jit
@@ -170,14 +131,6 @@ def _initial(
 
 
 @inline
-def _owner(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's segment among all rows', its head and its first value."""
-    program = tl.program_id(0)
-    head = (program // S.slices % S.heads).to(tl.int64)
-    return program // (S.slices * S.heads), head, program % S.slices * S.value_block
-
-
-@inline
 def _summary(scratch: Args, program: tl.tensor, S: tl.constexpr) -> tl.tensor:
     cells = tl.arange(0, S.value_block)[:, None] * S.key_block + tl.arange(0, S.key_block)
     return scratch[1] + program * (S.value_block * S.key_block) + cells
@@ -196,7 +149,7 @@ def summarise(
     S: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a row's first segment, the state before it. For the others, what the one before adds."""
-    item, head, first = _owner(S)
+    item, head, first = owner(S)
     entry, segment = find_row(rows, item, 1, span)
     new = tl.load(entry + NEW)
     if (new <= span) | (segment * span >= new):
@@ -207,14 +160,14 @@ def summarise(
         begin = (segment - 1) * span
         start = tl.load(entry + START).to(tl.int64) + begin
         chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
-        keys = _tokens(k, start, head // S.group, span, S.keys, S.key_block, S)
-        values = _tokens(v, start, head, span, S.values, S.value_block, S)
+        keys = tokens_of(k, start, head // S.group, span, S.keys, S.key_block, S)
+        values = tokens_of(v, start, head, span, S.values, S.value_block, S)
         rate = in_base2(rate_of(A, head, new > 0, S))
         state, total = tl.zeros([S.value_block, S.key_block], tl.float32), tl.zeros([], tl.float32)
         for low in steps(0, span, S.chunk):
             _, _, last, weight = _gates(scratch, chunk + low // S.chunk, head, rate, span - low, S)
-            key = _load(keys, low, 0, S.keys, S.key_block, S)
-            value = _load(values, low, first, S.values, S.value_block, S)
+            key = load_chunk(keys, low, 0, S.keys, S.key_block, S)
+            value = load_chunk(values, low, first, S.values, S.value_block, S)
             state, total = _advance(state, key, value, weight, last, S), total + last
         tl.store(_summary(scratch, tl.program_id(0), S), state)
         tl.store(scratch[2] + tl.program_id(0), total)
@@ -225,7 +178,7 @@ def scan_prefill(
     q: Args, k: Args, v: Args, z: Args, out: Args, A: Args, D: Args, parts: Args, scratch: Args,
     rows: Args, span: tl.tensor, segmented: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    item, head, first = _owner(S)
+    item, head, first = owner(S)
     entry, segment = entry_of(rows, item), item * 0
     if segmented != 0:
         entry, segment = find_row(rows, item, 1, span)
@@ -234,12 +187,12 @@ def scan_prefill(
         return
     start, count = tl.load(entry + START).to(tl.int64) + begin, tl.minimum(new - begin, span)
     chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
-    queries = _tokens(q, start, head // S.group, count, S.keys, S.key_block, S)
-    keys = _tokens(k, start, head // S.group, count, S.keys, S.key_block, S)
-    values = _tokens(v, start, head, count, S.values, S.value_block, S)
-    outs = _tokens(out, start, head, count, S.values, S.value_block, S)
+    queries = tokens_of(q, start, head // S.group, count, S.keys, S.key_block, S)
+    keys = tokens_of(k, start, head // S.group, count, S.keys, S.key_block, S)
+    values = tokens_of(v, start, head, count, S.values, S.value_block, S)
+    outs = tokens_of(out, start, head, count, S.values, S.value_block, S)
     if S.gated:
-        gates = _tokens(z, start, head, count, S.values, S.value_block, S)
+        gates = tokens_of(z, start, head, count, S.values, S.value_block, S)
     rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
     if new <= span:
         state = _initial(parts, entry, head, first, S)
@@ -254,9 +207,9 @@ def scan_prefill(
     index = tl.arange(0, S.chunk)
     for low in steps(0, count, S.chunk):
         a, b, last, weight = _gates(scratch, chunk + low // S.chunk, head, rate, count - low, S)
-        query = tl.trans(_load(queries, low, 0, S.keys, S.key_block, S))
-        key = _load(keys, low, 0, S.keys, S.key_block, S)
-        value = _load(values, low, first, S.values, S.value_block, S)
+        query = tl.trans(load_chunk(queries, low, 0, S.keys, S.key_block, S))
+        key = load_chunk(keys, low, 0, S.keys, S.key_block, S)
+        value = load_chunk(values, low, first, S.values, S.value_block, S)
         # The order matters: in some others ptxas waits after every matrix instruction (C7515).
         mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
         mix *= tl.exp2(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
@@ -269,13 +222,11 @@ def scan_prefill(
         if S.scale != 1:
             y *= S.scale
         if S.gated:
-            y *= silu(_load(gates, low, first, S.values, S.value_block, S).to(tl.float32), S.nvidia)
+            y *= silu(
+                load_chunk(gates, low, first, S.values, S.value_block, S).to(tl.float32), S.nvidia
+            )
         y = narrow(y, out[0].dtype.element_ty)
-        if S.descriptors:
-            outs[0].store([low, first], y)
-        else:
-            target, mask = _chunk(outs, low, first, S.values, S.value_block, S)
-            tl.store(target, y, mask)
+        store_chunk(outs, low, first, y, S.values, S.value_block, S)
 
     if begin + count == new:
         store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)

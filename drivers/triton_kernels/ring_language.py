@@ -1,0 +1,185 @@
+"""Device functions of the mixers whose slot is a checkpoint and a ring.
+
+A program holds its tile of the state as [values, keys], however the slot stores it. Decays are
+base-2 logarithms inside the kernels, and natural ones in the ring. `parts` are the slot's state,
+position, keys, values, and then its decays.
+"""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from hal import plugins
+
+from .language import LOG2E, Args, dot, inline, narrow, rounded, when
+
+POSITION_TILE = tl.constexpr(plugins.POSITION_TILE)
+# One token's decay is cut off here. Nothing survives it, and sums of decays stay precise.
+LEAST_DECAY = tl.constexpr(-48.0)
+
+
+@dataclass(frozen=True)
+class RingShape:
+    heads: int
+    group: int  # heads that share q and k
+    keys: int
+    values: int
+    key_block: int
+    value_block: int
+    slices: int  # of the values
+    key_major: bool
+    scale: float
+    ring: int
+    bare: bool  # the slot has only its state
+    state_stride: int  # between its rows: a constant saves a register pair for every load
+    # Operands that are computed, unlike those loaded, can pass float16's range. They are
+    # bfloat16 in a bfloat16 model, and otherwise float32, at this precision.
+    wide: bool
+    precision: str
+    nvidia: bool
+
+
+@inline
+def operand(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if not S.wide:
+        x = narrow(x, tl.bfloat16)
+    elif S.precision == "tf32" and x.dtype == tl.float32:  # the matrix unit would truncate
+        x = rounded(x, 13)
+    else:
+        x = x.to(tl.float32)
+    return x
+
+
+@inline
+def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return dot(operand(a, S), operand(b, S), total, S.precision)
+
+
+@inline
+def in_base2(decay: tl.tensor) -> tl.tensor:
+    return tl.where(decay * LOG2E < LEAST_DECAY, LEAST_DECAY, decay * LOG2E)
+
+
+@inline
+def inside(index: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tensor:
+    """index < size, which costs nothing where blocks fill the size."""
+    return tl.full(index.shape, 1, tl.int1) if size % block == 0 else index < size
+
+
+@inline
+def at_head(part: Args, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return part[0] + slot * part[1] + head * part[2]
+
+
+@inline
+def state_tile(
+    state: Args, slot: tl.tensor, head: tl.tensor, value: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its addresses, and which of them exist."""
+    key = tl.arange(0, S.key_block)
+    if S.key_major:
+        offsets = value[:, None] + key[None, :].to(tl.int64) * S.state_stride
+    else:
+        offsets = value[:, None].to(tl.int64) * S.state_stride + key[None, :]
+    exists = inside(value[:, None], S.values, S.value_block) & inside(key, S.keys, S.key_block)
+    return at_head(state, slot, head) + offsets, exists
+
+
+@inline
+def load_state(
+    state: Args, slot: tl.tensor, head: tl.tensor, value: tl.tensor, past: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    tile, exists = state_tile(state, slot, head, value, S)
+    return tl.load(tile, when(past > 0, exists), 0.0, eviction_policy="evict_first").to(tl.float32)
+
+
+@inline
+def load_position(
+    parts: Args, slot: tl.tensor, head: tl.tensor, first: tl.tensor, past: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The tokens in the checkpoint of the tile whose first value is `first`."""
+    position = past
+    if not S.bare:
+        position = tl.load(at_head(parts[1], slot, head) + first // POSITION_TILE, past > 0, 0)
+    return position
+
+
+@inline
+def store_checkpoint(
+    parts: Args, slot: tl.tensor, head: tl.tensor, first: tl.tensor, state: tl.tensor,
+    position: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    tl.debug_barrier()  # every warp has read the old one
+    tile, exists = state_tile(parts[0], slot, head, first + tl.arange(0, state.shape[0]), S)
+    tl.store(tile, narrow(state, parts[0][0].dtype.element_ty), exists)
+    if not S.bare:
+        cell = first // POSITION_TILE + tl.arange(0, state.shape[0] // POSITION_TILE)
+        tl.store(at_head(parts[1], slot, head) + cell, position, cell * POSITION_TILE < S.values)
+
+
+@inline
+def load_rows(
+    base: tl.tensor, live: tl.tensor, column: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
+    return tl.load(base[:, None] + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
+
+
+@inline
+def tokens_of(
+    x: Args, start: tl.tensor, head: tl.tensor, count: tl.tensor, width: tl.constexpr,
+    block: tl.constexpr, S: tl.constexpr,
+) -> Args:  # fmt: skip
+    """One head of `count` tokens, for `load_chunk` and `store_chunk`."""
+    base = x[0] + start * x[1] + head * x[2]
+    if S.descriptors:
+        shape = [tl.maximum(count, 1), width]
+        base = tl.make_tensor_descriptor(base, shape, [x[1], 1], [S.chunk, block])
+    return base, x[1], count
+
+
+@inline
+def _chunk(
+    tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    index, column = tl.arange(0, S.chunk)[:, None], first + tl.arange(0, block)[None, :]
+    mask = index < tokens[2] - low
+    if width % block != 0:
+        mask &= column < width
+    base = tokens[0] + tl.cast(low, tl.int64) * tokens[1]
+    return base + (index.to(tl.int64) * tokens[1] + column), mask
+
+
+@inline
+def load_chunk(
+    tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if S.descriptors:
+        x = tokens[0].load([low, first])
+    else:
+        at, mask = _chunk(tokens, low, first, width, block, S)
+        x = tl.load(at, mask, 0.0)
+    return x
+
+
+@inline
+def store_chunk(
+    tokens: Args, low: tl.tensor, first: tl.tensor, x: tl.tensor, width: tl.constexpr,
+    block: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    if S.descriptors:
+        tokens[0].store([low, first], x)
+    else:
+        at, mask = _chunk(tokens, low, first, width, block, S)
+        tl.store(at, x, mask)
+
+
+@inline
+def owner(S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's row, or its segment among all rows'; its head; and its first value."""
+    program = tl.program_id(0)
+    head = (program // S.slices % S.heads).to(tl.int64)
+    return program // (S.slices * S.heads), head, program % S.slices * S.value_block
