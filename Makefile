@@ -24,8 +24,9 @@ test-ascend: $(ASCEND)/installed
 	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/placeholders $(ASCEND)/bin/pytest -q \
 		--driver ascend --model-sized tests/contract tests/ascend $(PYTEST_ARGS)
 
+# Without bytecode, each of the many processes would compile vLLM again.
 test-vllm: $(VLLM)/installed
-	$(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
 
 compile-matrix: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py

@@ -10,7 +10,7 @@ import torch
 from tiny_models import CONFIGS
 
 CONTEXT = 320
-_YARN = {"factor": 10.0}  # times the original 32 positions
+_YARN = {"factor": 10.0, "beta_fast": 32.0, "beta_slow": 1.0}  # times the original 32 positions
 
 CHANGES = {
     "llama": {},
@@ -23,8 +23,10 @@ CHANGES = {
     },
     # With several groups, the transformers that vLLM allows has another norm than vLLM for these.
     "mamba2": {"n_groups": 1},
-    "granitemoehybrid": {"mamba_n_groups": 1},
-    "nemotron_h": {},
+    "granitemoehybrid": {"mamba_n_groups": 1, "head_dim": 8},  # vLLM derives the head's size
+    "nemotron_h": {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*"},
+    "falcon_h1": {},
+    "qwen3_next": {},
 }
 
 

@@ -14,6 +14,7 @@ import hal
 TOLERANCE = 1e-4
 TOP = 16  # all of a tiny vocabulary
 MIXERS = ("attention", "latent_attention", "causal_conv", "mamba2", "linear_attention")
+MIXERS += ("gated_delta",)
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM["prompt_lookup_max"] = 3
 DEFAULTS = {

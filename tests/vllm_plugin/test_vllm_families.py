@@ -7,8 +7,13 @@ from tiny_models import random_prompts
 # The calls that one forward pass makes on hal.
 FAMILIES = {
     "gemma2": {"attention": 2},
+    "gpt_oss": {"attention": 2},
     "deepseek_v3": {"latent_attention": 2},
     "mamba2": {"causal_conv": 2, "mamba2": 2},
+    "granitemoehybrid": {"causal_conv": 1, "mamba2": 1, "attention": 1},
+    "nemotron_h": {"causal_conv": 1, "mamba2": 1, "attention": 1},
+    "falcon_h1": {"causal_conv": 2, "mamba2": 2, "attention": 2},
+    "qwen3_next": {"causal_conv": 1, "gated_delta": 1, "attention": 1},
     "bailing": {"linear_attention": 2, "latent_attention": 1},
 }
 

@@ -9,19 +9,24 @@ import hal
 from hal.engines.vllm.refusals import served_layers
 from hal.engines.vllm.state import StateLayer
 
+DRAFTER = "drafter"  # the cache group of a draft model's layers, which are planned apart
+
 
 class Mixers:
-    def __init__(self, config: Any, device: torch.device) -> None:
-        self.config = config
+    def __init__(self, config: Any, device: torch.device, device_lengths: bool) -> None:
+        self.config, self.device_lengths = config, device_lengths
         self.driver = hal.select(device=device)
         self.layers = served_layers(config)
         self.specs: dict[str, dict[str, hal.Spec]] = {}  # a layer of vLLM's may be two of hal's
+        self.shared: dict[str, str] = {}
         for name, layer in self.layers.items():
             if isinstance(layer, StateLayer):
                 specs = self.specs[name] = layer.specs()
                 layer.lay_out({mixer: self._layout(spec) for mixer, spec in specs.items()})
             else:
                 self.specs[name] = {name: layer.impl.spec(layer)}
+                if layer.impl.shares:
+                    self.shared[name] = layer.impl.shares
 
     @property
     def limits(self) -> hal.Limits:
@@ -38,22 +43,21 @@ class Mixers:
 
     def open(self, groups: list[Any]) -> hal.Runtime:
         """With a cache group for each of vLLM's, named by its index; or hal's own, given none."""
-        names = {str(index): group for index, group in enumerate(groups) if group.layer_names}
-        sizes = {name: group.kv_cache_spec.block_size for name, group in names.items()}
+        members: dict[str, list[str]] = {}
+        sizes = {}
+        for index, group in enumerate(groups):
+            for layer in group.layer_names:
+                name = DRAFTER if self.layers[layer].is_draft_layer else str(index)
+                members.setdefault(name, []).extend(self.specs[layer])
+                sizes[name] = group.kv_cache_spec.block_size
         return self.driver.open(
             {mixer: spec for specs in self.specs.values() for mixer, spec in specs.items()},
             self.limits,
             dtype=self.config.model_config.dtype,
             page_size=sizes or self.config.cache_config.block_size,
-            shared={
-                name: layer.impl.shares
-                for name, layer in self.layers.items()
-                if not isinstance(layer, StateLayer) and layer.impl.shares
-            },
-            cache_groups={
-                name: [mixer for layer in group.layer_names for mixer in self.specs[layer]]
-                for name, group in names.items()
-            },
+            shared=self.shared,
+            cache_groups=members,
+            device_lengths=self.device_lengths,
         )
 
     def caches(self) -> dict[str, dict[str, Tensor]]:
@@ -62,6 +66,6 @@ class Mixers:
         for name, layer in self.layers.items():
             if isinstance(layer, StateLayer):
                 caches.update(layer.caches())
-            else:
+            elif name not in self.shared:
                 caches[name] = layer.impl.parts(layer.kv_cache)
         return caches

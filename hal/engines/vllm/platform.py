@@ -57,9 +57,10 @@ class HalPlatform:
         for layer in refusals.served_layers(vllm_config).values():
             if isinstance(layer, StateLayer):
                 slot = max(slot, layer.slot_bytes)
-            elif not layer.is_draft_layer:
+            else:
                 spec = layer.get_kv_cache_spec(vllm_config)
-                token = max(token, spec.page_size_bytes // spec.block_size)
+                if spec is not None:  # or it reads another layer's cache
+                    token = max(token, spec.page_size_bytes // spec.block_size)
         if (stages := get_pp_group()).world_size > 1:
             sizes = torch.tensor([slot, token])
             torch.distributed.all_reduce(sizes, torch.distributed.ReduceOp.MAX, stages.cpu_group)

@@ -7,7 +7,7 @@ from hal import HalError
 
 CACHE_FUSIONS = ("fuse_rope_kvcache", "fuse_rope_kvcache_cat_mla", "fuse_qk_norm_rope_kvcache")
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
-DRAFTERS = ("ngram", "ngram_gpu", "suffix", "custom_class")
+DRAFTERS = ("ngram", "ngram_gpu", "suffix", "custom_class", "draft_model", "eagle", "eagle3", "mtp")
 
 # Of what a layer asks of its backend, hal serves these fields. Any other that is set is refused.
 _SERVED = {"head_size", "dtype", "block_size", "use_mla", "has_sink", "has_sliding_window"}
@@ -69,6 +69,8 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
             yield f"{name}: it writes the cache itself"
     if drafting is not None and drafting.method not in DRAFTERS:
         yield f"speculation by {drafting.method!r}: it serves {', '.join(DRAFTERS)}"
+    if drafting is not None and drafting.parallel_drafting:
+        yield "parallel_drafting"
     if model is not None and model.enable_sleep_mode:
         yield "sleep mode, which would discard its buffers"
     if model is not None and model.use_mla and config.lora_config is not None:
@@ -114,6 +116,8 @@ def served_layers(config: Any) -> dict[str, Any]:
         kind = type(layer)
         if kind not in paged and not isinstance(layer, StateLayer):
             raise refusal(f"layer {name!r}: it has no kernels for {kind.__name__}")
+        if kind not in paged and layer.is_draft_layer:
+            raise refusal(f"layer {name!r}: vLLM never takes back a draft model's recurrent state")
         if kind in paged and (backend := layer.get_attn_backend()) is not paged[kind]:
             raise refusal(f"layer {name!r}, which needs {backend.__name__}")
     if not layers:

@@ -1,9 +1,13 @@
 """vLLM's V1 model runner, planning one hal step for each forward pass."""
 
+import os
 from typing import Any
 
 import numpy as np
 from vllm.logger import init_logger
+from vllm.v1.spec_decode.draft_model import DraftModelProposer
+from vllm.v1.spec_decode.eagle import EagleProposer
+from vllm.v1.spec_decode.llm_base_proposer import SpecDecodeBaseProposer
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.mamba_utils import MambaBuffers, MambaCopyBuffers, get_mamba_groups
@@ -11,8 +15,9 @@ from vllm.v1.worker.mamba_utils import MambaBuffers, MambaCopyBuffers, get_mamba
 import hal
 from hal.engines.vllm import SETTING, enabled
 from hal.engines.vllm.backend import Backend, Capturable, Planned
-from hal.engines.vllm.mixers import Mixers
-from hal.engines.vllm.tables import Tables
+from hal.engines.vllm.mixers import DRAFTER, Mixers
+from hal.engines.vllm.refusals import refusal
+from hal.engines.vllm.tables import Tables, drafter_batch
 
 logger = init_logger("vllm.hal")
 
@@ -24,8 +29,17 @@ class HalRunner(GPUModelRunner):
     def load_model(self, load_dummy_weights: bool = False) -> None:
         if not enabled():
             raise hal.HalError(f"{SETTING}=1 must be set for every worker, and this one lacks it")
+        drafter: Any = getattr(self, "drafter", None)
+        if has_layers := isinstance(drafter, SpecDecodeBaseProposer):
+            if type(drafter) not in (EagleProposer, DraftModelProposer):
+                raise refusal(f"speculation by {type(drafter).__name__}")
+            drafter.build_per_group_and_layer_attn_metadata = self._plan_drafter
         super().load_model(load_dummy_weights)
-        self.mixers = Mixers(self.vllm_config, self.device)
+        # With asynchronous scheduling, only the device knows how many drafts were accepted. vLLM
+        # waits for that count itself where states move between blocks.
+        moving = self.cache_config.mamba_cache_mode == "align"
+        self._past_on_device = self.use_async_spec_decode and not moving
+        self.mixers = Mixers(self.vllm_config, self.device, has_layers or self._past_on_device)
 
     def profile_run(self, *arguments: Any, **options: Any) -> None:
         """Hold a workspace while vLLM measures how much memory is left for the caches."""
@@ -59,8 +73,10 @@ class HalRunner(GPUModelRunner):
     def _check_and_update_cudagraph_mode(
         self, attention_backends: list[Any], *arguments: Any, **options: Any
     ) -> None:
-        capturable = self.runtime.can_capture(self._bucket(1, 1))
-        backends = [{Capturable if capturable else Backend} for _ in attention_backends]
+        # HAL_CHECK follows each slot on the host, and would not see vLLM replay a graph.
+        checking = os.environ.get("HAL_CHECK", "") not in ("", "0")
+        self._capturable = not checking and self.runtime.can_capture(self._bucket(1, 1))
+        backends = [{Capturable if self._capturable else Backend} for _ in attention_backends]
         super()._check_and_update_cudagraph_mode(backends, *arguments, **options)
 
     def _bucket(self, rows: int, tokens: int) -> hal.Bucket:
@@ -76,18 +92,27 @@ class HalRunner(GPUModelRunner):
 
     def _build_attention_metadata(self, **batch: Any) -> tuple[dict[str, Planned], Any]:
         layers, for_drafter = super()._build_attention_metadata(**batch)
-        tokens, bucket = batch["num_tokens"], None
-        if padded := batch.get("num_tokens_padded"):  # for a graph, to capture or to replay
-            rows = batch.get("num_reqs_padded") or batch["num_reqs"]
-            tokens, bucket = padded, self._bucket(rows, padded)
-        if batch.get("num_scheduled_tokens") is None:  # a dummy run, whose rows own no blocks
-            described = hal.Batch([0], [0])
-        else:
-            new, drafts = self._scheduled
-            past = self.input_batch.num_computed_tokens_cpu[: len(new)]
-            described = self.tables.batch(self.input_batch.block_table, past, new, drafts)
-        planned = Planned(self.runtime.plan(described, bucket=bucket), tokens)
-        return dict.fromkeys(layers, planned), for_drafter
+        dummy = batch.get("num_scheduled_tokens") is None  # its rows own no blocks
+        padded = batch.get("num_tokens_padded")  # for a graph, to capture or to replay
+        tokens, bucket = padded or batch["num_tokens"], None
+        short = batch["max_query_len"] <= self.uniform_decode_query_len
+        if padded or (dummy and short and self._capturable):  # a warm-up makes a graph's launches
+            bucket = self._bucket(batch.get("num_reqs_padded") or batch["num_reqs"], tokens)
+        described = hal.Batch([0], [0]) if dummy else self._batch()
+        step = self.runtime.plan(described, bucket=bucket, groups=self.tables.groups)
+        return dict.fromkeys(layers, Planned(step, tokens)), for_drafter
+
+    def _batch(self) -> hal.Batch:
+        (new, drafts), tables = self._scheduled, self.input_batch.block_table
+        past = self.input_batch.num_computed_tokens_cpu[: len(new)]
+        if not self._past_on_device:
+            return self.tables.on_host(tables, past, new, drafts)
+        exact = self.num_computed_tokens[: len(new)]
+        return self.tables.on_device(tables, exact, int(past.max()), new, drafts)
+
+    def _plan_drafter(self, common: Any, draft_index: int = 0) -> tuple[list[Any], dict[str, Any]]:
+        step = self.runtime.plan(drafter_batch(common), groups=[DRAFTER])
+        return [], dict.fromkeys(self.mixers.layers, Planned(step, common.num_actual_tokens))
 
     def _model_forward(self, **inputs: Any) -> Any:
         output = super()._model_forward(**inputs)

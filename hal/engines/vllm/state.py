@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.linear.bailing_linear_attn import BailingMoELinearAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
@@ -50,6 +52,9 @@ class StateLayer(MambaBase):
         spec = MambaBase.get_kv_cache_spec(self, vllm_config)
         block = {"shapes": ((self.slot_bytes,),), "dtypes": (torch.int8,)}
         return replace(spec, **block, num_speculative_blocks=0)
+
+    def get_prefill_checkpoint_alignment(self) -> None:
+        """None has vLLM end a chunk wherever it wants to keep a state."""
 
     def bind_kv_cache(self, kv_cache: Tensor) -> None:
         self.kv_cache = (kv_cache[:, 0, 0],)
@@ -110,3 +115,35 @@ class Lightning(StateLayer, BailingMoELinearAttention):
         q, k, v = (tensor.to(self.model_config.dtype) for tensor in (q, k, v))
         y = planned.step.linear_attention(self.prefix, q, k, v, self.tp_slope.flatten())
         return y.flatten(1).float()
+
+
+@QwenGatedDeltaNetAttention.register_oot
+class GatedDelta(StateLayer, QwenGatedDeltaNetAttention):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Only this form, which is plain torch, leaves the whole mixer to `_forward_core`.
+        self._forward_method, self.enable_fused_gdn_spec_decode = self.forward_cuda, False
+
+    def specs(self) -> dict[str, hal.Spec]:
+        return {
+            f"{self.prefix}.conv": self._convolution(self.activation),
+            self.prefix: hal.GatedDelta(
+                heads=self.num_v_heads // self.tp_size,
+                key_heads=self.num_k_heads // self.tp_size,
+                key_dim=self.head_k_dim,
+                value_dim=self.head_v_dim,
+                state_dtype=self.get_state_dtype()[-1],
+            ),
+        }
+
+    def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
+        if (step := current_step(self.prefix)) is None:
+            torch.empty_like(mixed_qkv)  # for vLLM's memory profile: the convolution's output
+            return
+        mixed = step.causal_conv(f"{self.prefix}.conv", mixed_qkv, self.conv1d.weight[:, 0])
+        keys, values = self.key_dim // self.tp_size, self.value_dim // self.tp_size
+        q, k, v = mixed.split([keys, keys, values], -1)
+        q, k = (tensor.unflatten(1, (-1, self.head_k_dim)) for tensor in (q, k))
+        v = v.unflatten(1, (-1, self.head_v_dim))
+        g = -self.A_log.exp() * softplus(a.float() + self.dt_bias)
+        step.gated_delta(self.prefix, q, k, v, g, b.float().sigmoid(), out=core_attn_out)

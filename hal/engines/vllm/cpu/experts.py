@@ -23,16 +23,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": _gated(gelu),
     "gelu_tanh": _gated(lambda x: gelu(x, approximate="tanh")),
     "swigluoai": _gpt_oss,
-    "relu2_no_mul": lambda x: x.relu().square(),
 }
 
 
 class Experts(CPUUnquantizedExperts):
     output_alignment = 1
-
-    @staticmethod
-    def _supports_no_act_and_mul() -> bool:
-        return True
 
     @staticmethod
     def _supports_activation(activation: Any) -> bool:

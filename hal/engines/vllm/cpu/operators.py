@@ -12,7 +12,7 @@ from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 from vllm.third_party.flash_linear_attention.ops import layernorm_guard
 from vllm.triton_utils.dispatcher import register_kernels
 
-from hal.engines.vllm.cpu import speculation
+from hal.engines.vllm.cpu import drafting, rejection
 from hal.engines.vllm.cpu.experts import Experts
 
 
@@ -28,7 +28,7 @@ def install() -> torch.library.Library:
             library.define(name + schema)
             library.impl(name, function, "CompositeExplicitAutograd")
     slots = "vllm.v1.worker.block_table.ComputeSlotMappingKernel.kernel"
-    register_kernels({slots: _locate_tokens, **speculation.KERNELS})
+    register_kernels({slots: _locate_tokens, **rejection.KERNELS, **drafting.KERNELS})
     linear.dispatch_cpu_unquantized_gemm = _use_torch_linear
     cpu_moe.CPUUnquantizedExperts = cpu_moe.X86CPUUnquantizedExperts = Experts
     cpu_moe.ArmCPUUnquantizedExperts = Experts
