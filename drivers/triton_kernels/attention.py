@@ -1,5 +1,6 @@
 """Launching the attention kernel for paged keys, ragged keys and MLA's latent."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -22,12 +23,14 @@ from hal.plugins import (
 
 from ..gpu import machine_of
 from . import tiles
-from .attention_kernel import Columns, Constants, attend, combine
+from .attention_kernel import CUT_FIELDS, LEAST_SHARE, attend_long, attend_short, combine
+from .attention_language import Columns, Constants
 from .pages import part_type, with_heads
 from .program import (
     INT,
     ROWS,
     SCALE,
+    VECTOR_BYTES,
     Signature,
     TritonKernel,
     cdiv,
@@ -41,16 +44,13 @@ from .program import (
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
 
-LEAST_SPLIT = 256  # keys
-SPLIT_WAVES = 2  # programs to a processor that splitting aims at
-
 
 class Plan(NamedTuple):
     table: tuple[Tensor, int, int]
     programs: int
     row_tiles: int = 0
-    splits: int = 1
-    row_pairs: int = 0
+    shares: int = 1
+    pairs: int = 0  # the most that exist in a tile
 
 
 def _columns(count: int, first: int = 0) -> Columns:
@@ -72,23 +72,26 @@ def _constants(setup: Setup[Any]) -> Constants | None:
         value = _columns(spec.out_dim)
     group, short = spec.heads // kv_heads, setup.role != "long"
     stored = getattr(spec, "cache_dtype", None) or setup.dtype
-    found = tiles.attention(
-        machine_of(setup.driver),
+    paged = not isinstance(spec, hal.RaggedAttention)
+    shape = tiles.AttentionShape(
         key_dim=main.block + tail.block * (tail.count > 0),
         value_dim=value.block,
+        latent=latent,
+        paged=paged,
         itemsize=max(setup.dtype.itemsize, stored.itemsize),
+        aligned=math.gcd(main.count, tail.count, value.count) * stored.itemsize % VECTOR_BYTES == 0,
         pairs=group * setup.limits.short if short else None,
     )
+    found = tiles.attention(machine_of(setup.driver), shape)
     return found and Constants(
         *(kv_heads, group, main, tail, value, latent),
-        page_size=0 if isinstance(spec, hal.RaggedAttention) else setup.page_size,
+        page_size=setup.page_size if paged else 0,
         causal=getattr(spec, "causal", True),
         window=getattr(spec, "window", None) or 0,
         soft_cap=float(getattr(spec, "soft_cap", None) or 0),
         scale=spec.softmax_scale,
         sinks=getattr(spec, "sinks", False),
         quantised=stored in QUANTISED,
-        short=short,
         **found._asdict(),
     )
 
@@ -104,12 +107,16 @@ class _Softmax(TritonKernel[S]):
         super().__init__(setup)
         sizes = _constants(setup)
         assert sizes is not None
-        self._sizes, self._busy = sizes, SPLIT_WAVES * self.machine.processors
-        cells = self._busy * sizes.pairs if sizes.short else 0
+        self._sizes, self._short = sizes, setup.role != "long"
+        programs = sizes.resident * self.machine.processors * self._short
         self._scratch = Scratch(
-            out=((cells, sizes.values.block), torch.float32), lse=((cells,), torch.float32)
+            out=((2 * programs * sizes.pairs, sizes.values.block), torch.float32),
+            lse=((2 * programs * sizes.pairs,), torch.float32),
+            cuts=((programs, CUT_FIELDS.value), torch.int32),
         )
         self.workspace = self._scratch.bytes
+        keys = sizes.window + setup.limits.short if sizes.window else setup.limits.context
+        self._row_units = 2 + cdiv(keys, sizes.keys)  # at most
 
     def _flat(self, width: int) -> Signature:
         return view_type(self.setup.dtype, width, 2)
@@ -122,24 +129,27 @@ class _Softmax(TritonKernel[S]):
             "sinks": floats_type(1),
             "k_scale": SCALE,
             "v_scale": SCALE,
-            "partial": (floats, floats),
+            "partial": (floats, floats, pointer(torch.int32)),
             "rows": ROWS,
         }
-        self._attend = self.compile(attend, sizes, **types)
-        if sizes.short:
-            self._combine = self.compile(combine, replace(sizes, warps=4), **types)
+        self._attend = self.compile(attend_short if self._short else attend_long, sizes, **types)
+        if self._short:
+            self._combine = self.compile(combine, replace(sizes, warps=4, stages=1), **types)
+            # Even shares end together only if all of them run at once.
+            resident = min(sizes.resident, self._attend.resident(self.machine))
+            self._most_programs = resident * self.machine.processors
 
     def plan(self, rows: Rows) -> Plan:
         sizes = self._sizes
-        if not sizes.short:
+        if not self._short:
             count = rows.tokens * sizes.group // sizes.pairs + rows.count
             return Plan(rows.table, count * sizes.kv_heads)
-        row_pairs = rows.max_new * sizes.group
-        row_tiles = cdiv(row_pairs, sizes.pairs)
-        programs = rows.count * row_tiles * sizes.kv_heads
-        keys = sizes.window or self.setup.limits.context
-        splits = max(1, min(self._busy // programs, cdiv(keys, LEAST_SPLIT)))
-        return Plan(rows.table, programs * splits, row_tiles, splits, row_pairs)
+        pairs = rows.max_new * sizes.group
+        row_tiles = cdiv(pairs, sizes.pairs)
+        each = row_tiles * sizes.kv_heads
+        useful = cdiv(rows.count * self._row_units, LEAST_SHARE.value)
+        shares = max(1, min(self._most_programs // each, useful))
+        return Plan(rows.table, shares * each, row_tiles, shares, min(pairs, sizes.pairs))
 
     def _launch(
         self,
@@ -150,17 +160,16 @@ class _Softmax(TritonKernel[S]):
         scales: tuple[Scale, Scale] = (None, None),
         sinks: Tensor | None = None,
     ) -> None:
-        table, programs, row_tiles, splits, row_pairs = plan
+        table, programs, row_tiles, shares, pairs = plan
         out, lse = view(call.out), (self.nothing, 0) if call.lse is None else (call.lse, 1)
-        partial = self.nothing, self.nothing
-        if splits > 1:
-            views = self._scratch.views(workspace)
-            partial = views["out"], views["lse"]
-        numbers = self.floats(sinks), *map(self.scale, scales)
-        self._attend(programs, *tensors, out, lse, *numbers, partial, table, row_tiles, splits)
-        if splits > 1:
-            pairs = table[2] * row_pairs * self._sizes.kv_heads
-            self._combine(pairs, out, lse, partial, table, row_tiles, splits, row_pairs)
+        args = *tensors, out, lse, self.floats(sinks), *map(self.scale, scales), table
+        if not self._short:
+            self._attend(programs, *args)
+            return
+        partial = tuple(self._scratch.views(workspace).values())
+        self._attend(programs, *args, partial, row_tiles, shares)
+        if owners := programs - programs // shares:  # the last share leaves nothing unfinished
+            self._combine(owners * pairs, out, lse, partial, row_tiles, pairs)
 
 
 class TritonAttention(_Softmax[hal.Attention]):

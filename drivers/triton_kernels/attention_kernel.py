@@ -1,225 +1,130 @@
-"""softmax(q·kᵀ)·v, online, for paged keys, ragged keys and MLA's latent.
+"""How attention's work is shared among programs.
 
-A program owns one key head and a tile of a row's (token, query head) pairs, so the heads that
-share a key head read it once. For decode it may own only a split of the keys, and `combine` joins
-the splits. Keys have a main part and a tail: 192 is 128 + 64, and MLA's tail is its rotary key.
+For long rows a program owns one tile. For short rows the grid is fixed: the rows' blocks of keys
+are laid end to end and cut into even shares, and a program owns one share for one key head and
+tile. So a batch takes the time of its total length, however that is spread over the rows. Rows
+that were cut are joined by `combine`.
 """
-
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from .language import (
-    KEYS,
-    LN2,
-    LOG2E,
-    NEW,
-    PAST,
-    START,
-    Args,
-    dot,
-    entry_of,
-    find_row,
-    inline,
-    load_floats,
-    load_scale,
-    narrow,
-    steps,
-    when,
-)
+from .attention_language import attend, first_seen, store
+from .language import NEW, PAST, START, Args, entry_of, find_row, inline, steps
 
-
-@dataclass(frozen=True)
-class Columns:
-    first: int
-    count: int
-    block: int  # `count`, padded
-
-
-@dataclass(frozen=True)
-class Constants:
-    kv_heads: int
-    group: int  # query heads to a key head
-    main: Columns
-    tail: Columns
-    values: Columns
-    latent: bool  # the values are the keys' main part, and the tail is not quantised
-    page_size: int  # 0 for ragged keys
-    causal: bool
-    window: int  # 0 for none
-    soft_cap: float  # 0 for none
-    scale: float
-    sinks: bool
-    quantised: bool
-    short: bool  # rows have equal numbers of tiles, and their keys may be split
-    pairs: int
-    keys: int
-    warps: int
-    stages: int
-
-
-@inline
-def _load(base: tl.tensor, live: tl.tensor, dtype: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    column = tl.arange(0, C.block)[None, :]
-    x = tl.load(base[:, None] + C.first + column, live[:, None] & (column < C.count), 0.0)
-    return narrow(x, dtype)
-
-
-@inline
-def _key_base(
-    keys: Args, page: tl.tensor, offset: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    if S.page_size > 0:
-        base = keys[0] + head * keys[3] + (page * keys[1] + offset * keys[2])
-    else:
-        base = keys[0] + head * keys[2] + offset * keys[1]
-    return base
-
-
-@inline
-def _store(
-    out: Args, lse: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, result: tl.tensor,
-    log_total: tl.tensor, S: tl.constexpr,
-) -> None:  # fmt: skip
-    column = tl.arange(0, S.values.block)[None, :]
-    target = out[0] + (token * out[1] + head * out[2])[:, None] + column
-    mask = live[:, None] & (column < S.values.count)
-    tl.store(target, narrow(result, out[0].dtype.element_ty), mask)
-    tl.store(
-        lse[0] + token * (S.kv_heads * S.group) + head, log_total * LN2, when(lse[1] != 0, live)
-    )
+LEAST_SHARE = tl.constexpr(4)  # units
+ALL_KEYS = tl.constexpr(2**31 - 1)
+SCANNED = tl.constexpr(256)  # rows at a time
+CUT_FIELDS = tl.constexpr(4)  # ints that describe the row which a share leaves unfinished
 
 
 @triton.jit
-def attend(
+def attend_long(
     q: Args, q_tail: Args, k: Args, k_tail: Args, v: Args, out: Args, lse: Args, sinks: Args,
-    k_scale: Args, v_scale: Args, partial: Args, rows: Args, row_tiles: tl.tensor,
-    splits: tl.tensor, S: tl.constexpr,
+    k_scale: Args, v_scale: Args, rows: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     kv_head = (tl.program_id(0) % S.kv_heads).to(tl.int64)
-    if S.short:
-        work = tl.program_id(0) // S.kv_heads
-        split, tile = work // row_tiles % splits, work % row_tiles
-        entry = entry_of(rows, work // row_tiles // splits)
-    else:  # a row's last tiles see the most keys, so they start first
-        split = 0
-        work = (tl.num_programs(0) - 1 - tl.program_id(0)) // S.kv_heads
-        entry, tile = find_row(rows, work, S.group, S.pairs)
-    new, past, first_key = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + KEYS)
-    first_pair = tile.to(tl.int64) * S.pairs
-    first_index = (first_pair // S.group).to(tl.int32)
-    if first_index >= new:
+    work = (tl.num_programs(0) - 1 - tl.program_id(0)) // S.kv_heads  # the longest tiles first
+    entry, tile = find_row(rows, work, S.group, S.pairs)
+    if tile.to(tl.int64) * S.pairs // S.group >= tl.load(entry + NEW):
         return
-    pair = (first_pair % S.group).to(tl.int32) + tl.arange(0, S.pairs)
-    index = first_index + pair // S.group
-    live, position = index < new, past + index
-    token, head = (tl.load(entry + START) + index).to(tl.int64), kv_head * S.group + pair % S.group
-
-    low, high = tl.zeros([], tl.int32), past + new
-    if S.causal:
-        high = tl.minimum(high, past + ((first_pair + S.pairs - 1) // S.group).to(tl.int32) + 1)
-    if S.window > 0:
-        low = tl.maximum(0, past + first_index - (S.window - 1))
-    if S.short:
-        share = tl.cdiv(tl.cdiv(high - low, splits), S.keys) * S.keys
-        low += split * share
-        high = tl.minimum(high, low + share)
-
-    dtype: tl.constexpr = q[0].dtype.element_ty
-    query = _load(q[0] + token * q[1] + head * q[2], live, dtype, S.main)
-    if S.tail.count > 0:
-        query_tail = _load(q_tail[0] + token * q_tail[1] + head * q_tail[2], live, dtype, S.tail)
-    top = tl.full([S.pairs], float("-inf"), tl.float32)  # in base 2, as all scores are
-    total = tl.zeros([S.pairs], tl.float32)
-    if S.sinks:
-        top = tl.where(split == 0, load_floats(sinks, head * sinks[2], live) * LOG2E, top)
-        total = tl.where(top == float("-inf"), 0.0, 1.0)
-    if S.quantised:
-        key_scale = load_scale(k_scale)
-    result = tl.zeros([S.pairs, S.values.block], tl.float32)
-
-    for begin in steps(low, high, S.keys):
-        at = begin + tl.arange(0, S.keys)
-        held = at < high
-        if S.page_size > 0:
-            page = tl.load(rows[0] + first_key + at // S.page_size, held, 0).to(tl.int64)
-            offset = (at % S.page_size).to(tl.int64)
-        else:
-            page, offset = 0, (first_key + at).to(tl.int64)
-        key = _load(_key_base(k, page, offset, kv_head, S), held, dtype, S.main)
-        score = dot(query, tl.trans(key), tl.zeros([S.pairs, S.keys], tl.float32), "ieee")
-        if S.quantised and S.latent:
-            score *= key_scale
-        if S.tail.count > 0:
-            key_tail = _load(_key_base(k_tail, page, offset, kv_head, S), held, dtype, S.tail)
-            score = dot(query_tail, tl.trans(key_tail), score, "ieee")
-        if S.quantised and not S.latent:
-            score *= key_scale
-        if S.soft_cap > 0:
-            score = _tanh(score * (S.scale / S.soft_cap)) * (LOG2E * S.soft_cap)
-        else:
-            score *= S.scale * LOG2E
-        seen = held[None, :]
-        if S.causal:
-            seen &= at[None, :] <= position[:, None]
-        if S.window > 0:
-            seen &= position[:, None] - at[None, :] < S.window
-        score = tl.where(seen, score, float("-inf"))
-
-        new_top = tl.maximum(top, tl.max(score, 1))
-        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weight, shrink = tl.exp2(score - shift[:, None]), tl.exp2(top - shift)
-        top, total = new_top, total * shrink + tl.sum(weight, 1)
-        if S.latent:
-            value = key
-        else:
-            value = _load(_key_base(v, page, offset, kv_head, S), held, dtype, S.values)
-        result = dot(narrow(weight, dtype), value, result * shrink[:, None], "ieee")
-
-    total = tl.where(total == 0, 1.0, total)  # no keys: the output is 0, and `top` is -inf
-    result *= (1 / total)[:, None]
-    if S.quantised:
-        result *= load_scale(v_scale)
-    if S.short and splits > 1:
-        cell = tl.program_id(0) * S.pairs + tl.arange(0, S.pairs)
-        column = tl.arange(0, S.values.block)[None, :]
-        tl.store(partial[0] + cell[:, None] * S.values.block + column, result, live[:, None])
-        tl.store(partial[1] + cell, top + tl.log2(total), live)
-    else:
-        _store(out, lse, token, head, live, result, top + tl.log2(total), S)
+    token, head, live, result, log_total = attend(
+        q, q_tail, k, k_tail, v, sinks, k_scale, v_scale, rows, entry, kv_head, tile,
+        0, ALL_KEYS, True, S,
+    )  # fmt: skip
+    store(out, lse, token, head, live, result, log_total, S)
 
 
 @inline
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near 0 by its series: the quotient cancels there, and a large cap magnifies the loss."""
-    square, decayed = x * x, tl.exp2(tl.abs(x) * (LOG2E * -2))
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    quotient = (1 - decayed) / (1 + decayed)
-    return tl.where(square < 0.04, series, tl.where(x < 0, -quotient, quotient))
+def _units(rows: Args, row: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A row's first block, and its work: one unit to get going, then one for each block."""
+    entry, listed = entry_of(rows, row), row < rows[2]
+    new, past = tl.load(entry + NEW, listed, 0), tl.load(entry + PAST, listed, 0)
+    first = first_seen(past, S) // S.keys
+    return first, tl.where(new > 0, 1 + tl.cdiv(past + new, S.keys) - first, 0).to(tl.int64)
+
+
+@inline
+def _share(
+    rows: Args, number: tl.tensor, shares: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A share's units, the range of rows that it meets, and its first row's units before it."""
+    total = tl.zeros([], tl.int64)
+    for low in steps(0, rows[2], SCANNED):
+        total += tl.sum(_units(rows, low + tl.arange(0, SCANNED), S)[1], 0)
+    size = tl.maximum(tl.cdiv(total, shares), LEAST_SHARE)
+    begin = number * size
+    first, stop = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    skipped, reached = begin, tl.zeros([], tl.int64)
+    for low in steps(0, rows[2], SCANNED):
+        units = _units(rows, low + tl.arange(0, SCANNED), S)[1]
+        ends = reached + tl.cumsum(units, 0)
+        first += tl.sum((ends <= begin).to(tl.int32), 0)
+        stop += tl.sum((ends - units < tl.minimum(begin + size, total)).to(tl.int32), 0)
+        skipped -= tl.sum(tl.where(ends <= begin, units, 0), 0)
+        reached += tl.sum(units, 0)
+    return size, first, stop, skipped
+
+
+@triton.jit
+def attend_short(
+    q: Args, q_tail: Args, k: Args, k_tail: Args, v: Args, out: Args, lse: Args, sinks: Args,
+    k_scale: Args, v_scale: Args, rows: Args, partial: Args, tiles: tl.tensor, shares: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program has two cells in `partial`: for a row begun before it, and one that it begins."""
+    program = tl.program_id(0)
+    kv_head, tile = (program % S.kv_heads).to(tl.int64), program // S.kv_heads % tiles
+    size, first_row, stop, skipped = _share(rows, program // S.kv_heads // tiles, shares, S)
+    start = -skipped  # of the row, in units from the share's beginning
+    cut_row, pieces = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    for row in steps(first_row, stop):
+        first, units = _units(rows, row + tl.zeros([], tl.int32), S)
+        begins, ends = start >= 0, start + units <= size
+        low = (first + tl.maximum(-start - 1, 0)).to(tl.int32) * S.keys
+        high = (first + tl.minimum(size - start, units) - 1).to(tl.int32) * S.keys
+        token, head, live, result, log_total = attend(
+            q, q_tail, k, k_tail, v, sinks, k_scale, v_scale, rows, entry_of(rows, row), kv_head,
+            tile, low, high, begins, S,
+        )  # fmt: skip
+        if begins & ends:
+            store(out, lse, token, head, live, result, log_total, S)
+        else:
+            cell = (2 * program + begins.to(tl.int32)) * S.pairs + tl.arange(0, S.pairs)
+            column = tl.arange(0, S.values.block)[None, :]
+            tl.store(partial[0] + cell[:, None] * S.values.block + column, result, live[:, None])
+            tl.store(partial[1] + cell, log_total, live)
+            if begins:
+                cut_row, pieces = cut_row + row, tl.cdiv(start + units, size).to(tl.int32)
+        start += units
+    if shares > 1:
+        entry, cut = entry_of(rows, cut_row), partial[2] + program * CUT_FIELDS
+        tl.store(cut, pieces)
+        tl.store(cut + 1, tl.load(entry + START))
+        tl.store(cut + 2, tl.where(pieces > 0, tl.load(entry + NEW), 0))
 
 
 @triton.jit
 def combine(
-    out: Args, lse: Args, partial: Args, rows: Args, row_tiles: tl.tensor, splits: tl.tensor,
-    row_pairs: tl.tensor, S: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program owns one (token, query head) pair."""
-    kv_head, work = tl.program_id(0) % S.kv_heads, tl.program_id(0) // S.kv_heads
-    row, pair = work // row_pairs, work % row_pairs
-    entry = entry_of(rows, row)
-    if pair // S.group >= tl.load(entry + NEW):
+    out: Args, lse: Args, partial: Args, tiles: tl.tensor, pairs: tl.tensor, S: tl.constexpr
+) -> None:
+    """A program owns one pair of the row that a program of `attend_short` left unfinished."""
+    owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
+    kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
+    cut = partial[2] + owner * CUT_FIELDS
+    pieces, start, new = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
+    if pair // S.group >= new:
         return
     top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
     result = tl.zeros([1, S.values.block], tl.float32)
-    for low in steps(0, splits, 16):
-        split = low + tl.arange(0, 16)
-        owner = ((row * splits + split) * row_tiles + pair // S.pairs) * S.kv_heads + kv_head
-        cell = owner * S.pairs + pair % S.pairs
-        own = tl.load(partial[1] + cell, split < splits, float("-inf"))
+    block: tl.constexpr = min(64, max(4, 4096 // S.values.block))
+    for low in steps(0, pieces, block):
+        piece = low + tl.arange(0, block)
+        cell = (2 * (owner + piece * tiles * S.kv_heads) + (piece == 0)) * S.pairs + place
+        own = tl.load(partial[1] + cell, piece < pieces, float("-inf"))
         column = tl.arange(0, S.values.block)[None, :]
         x = tl.load(
-            partial[0] + cell[:, None] * S.values.block + column, (split < splits)[:, None], 0.0
+            partial[0] + cell[:, None] * S.values.block + column, (piece < pieces)[:, None], 0.0
         )
         new_top = tl.maximum(top, tl.max(own, 0))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -228,6 +133,5 @@ def combine(
         result = result * shrink[:, None] + tl.sum(x * weight[:, None], 0)[None, :]
     total = tl.where(total == 0, 1.0, total)
     one = tl.zeros([1], tl.int64)
-    token = one + tl.load(entry + START) + pair // S.group
-    head = one + kv_head * S.group + pair % S.group
-    _store(out, lse, token, head, one == 0, result / total[:, None], top + tl.log2(total), S)
+    token, head = one + start + pair // S.group, one + kv_head * S.group + pair % S.group
+    store(out, lse, token, head, one == 0, result / total[:, None], top + tl.log2(total), S)

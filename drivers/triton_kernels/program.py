@@ -99,6 +99,16 @@ class Program:
         else:
             self._kernel[programs, 1, 1](*args, self._constants)
 
+    def resident(self, machine: Machine) -> int:
+        """How many of its programs a processor runs at once."""
+        if not hasattr(self._kernel, "n_regs"):  # interpreted, or compiled and not loaded
+            return 1
+        warps, kernel = self._constants.warps, self._kernel
+        held = -(-kernel.n_regs // 8) * 8 * warps * (32 if machine.nvidia else 64)
+        reserved = 1024 * machine.nvidia  # bytes, for each program
+        by_memory = (machine.shared + reserved) // max(1, kernel.metadata.shared + reserved)
+        return max(1, min(by_memory, (2**16 if machine.nvidia else 2**17) // held))
+
     def _launch_with_scratch(self, programs: int, args: tuple[Any, ...]) -> None:
         """Descriptors are built in memory from Triton's allocator, set for this launch only."""
         triton.set_allocator(lambda n, *_: torch.empty(n, dtype=torch.int8, device=self._device))

@@ -10,36 +10,54 @@ from ..machine import Machine
 from .program import padded
 
 
+class AttentionShape(NamedTuple):
+    key_dim: int  # padded, as the next is
+    value_dim: int
+    latent: bool  # the values are a part of the keys
+    paged: bool
+    itemsize: int
+    aligned: bool  # every key and value starts on a multiple of 16 bytes
+    pairs: int | None  # the most that a short row has for one key head; None for long rows
+
+
 class AttentionTiles(NamedTuple):
     pairs: int  # of (token, query head)
     keys: int
     warps: int
     stages: int
+    resident: int = 4  # the most programs to a processor, for short rows
+    descriptors: bool = False
 
 
-# Best first; the first that fits is taken.
-ATTENTION_PREFILL = [(128, 64, 8, 3), (128, 64, 8, 2), (64, 64, 4, 2), (64, 32, 8, 2)]
-ATTENTION_DECODE = [(64, 64, 4, 3), (64, 64, 8, 2), (64, 32, 8, 2)]
-ATTENTION_SMALL = [(32, 32, 4, 2), (16, 32, 4, 1), (16, 16, 4, 1)]  # float32 has no matrix unit
+# Pairs, keys, warps, and blocks of keys that are loaded ahead. The first that fits is taken.
+ATTENTION_PREFILL = [(128, 64, 8, 2), (128, 64, 8, 1), (64, 64, 4, 1), (64, 32, 8, 1)]
+ATTENTION_DECODE = [(64, 64, 4, 2), (32, 64, 8, 2), (32, 32, 8, 2), (32, 32, 8, 1)]
+ATTENTION_SMALL = [(32, 32, 4, 1), (16, 32, 4, 0), (16, 16, 4, 0)]  # float32 has no matrix unit
 ACCUMULATOR_REGISTERS = 128
+LOADED_BY_A_THREAD = 160  # elements of a block; beyond that their addresses spill
 
 
-def attention(
-    machine: Machine, key_dim: int, value_dim: int, itemsize: int, pairs: int | None
-) -> AttentionTiles | None:
-    """`pairs` is the most that a short row has for one key head, and None for long rows."""
-    table = ATTENTION_PREFILL if pairs is None else ATTENTION_DECODE
-    for entry in (table if itemsize < 4 else []) + ATTENTION_SMALL:
-        found = AttentionTiles(*entry)
-        found = found._replace(pairs=min(found.pairs, padded(pairs or found.pairs)))
-        if not machine.nvidia:  # a wavefront is two warps wide, and loads are staged in registers
-            found = found._replace(warps=4, stages=min(found.stages, 2))
-        held = found.pairs * (key_dim + found.keys) + found.stages * found.keys * (
-            key_dim + value_dim
-        )
-        registers = found.pairs * value_dim // (found.warps * (32 if machine.nvidia else 64))
-        if held * itemsize + 2048 <= machine.shared and registers <= ACCUMULATOR_REGISTERS:
-            return found
+def attention(machine: Machine, shape: AttentionShape) -> AttentionTiles | None:
+    table = ATTENTION_PREFILL if shape.pairs is None else ATTENTION_DECODE
+    loaded = shape.key_dim + shape.value_dim * (not shape.latent)
+    for entry in (table if shape.itemsize < 4 else []) + ATTENTION_SMALL:
+        pairs, keys, warps, ahead = entry
+        pairs = min(pairs, padded(shape.pairs or pairs))
+        if machine.nvidia:  # a page's number is loaded as far ahead of its keys as those are
+            stages, threads = 1 + ahead * (1 + shape.paged), warps * 32
+            buffers = max(1, ahead + (pairs >= 64))  # from 64 pairs, products run asynchronously
+        else:  # a wavefront is two warps wide, and loads are staged in registers
+            warps, threads = 4, 256
+            stages = buffers = min(1 + ahead, 2)
+        held = pairs * (shape.key_dim + keys) + buffers * keys * loaded
+        if (
+            held * shape.itemsize + 2048 <= machine.shared
+            and pairs * shape.value_dim <= ACCUMULATOR_REGISTERS * threads
+            and (keys * loaded <= LOADED_BY_A_THREAD * threads or entry in ATTENTION_SMALL)
+        ):
+            copied = machine.architecture == "sm_90" and shape.itemsize < 4 and shape.aligned
+            copied = copied and not shape.paged and max(shape.key_dim, shape.value_dim) <= 256
+            return AttentionTiles(pairs, keys, warps, stages, descriptors=copied)
     return None
 
 
