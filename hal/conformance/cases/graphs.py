@@ -11,6 +11,7 @@ from hal.conformance.harness import (
     MemoryImage,
     Rig,
     Row,
+    Work,
     poison,
     refused,
 )
@@ -39,6 +40,9 @@ class Replay:
 
     def __call__(self, *rows: Row) -> None:
         work = self.rig.prepare(*rows, spare=self.bucket.tokens - sum(row.new for row in rows))
+        self.rig.verify(work, self.run(work))
+
+    def run(self, work: Work) -> dict[str, Result]:
         for name, inputs in work.inputs.items():
             for key, tensor in inputs.items():
                 self.inputs[name][key].copy_(tensor)
@@ -46,7 +50,7 @@ class Replay:
             poison(out)
         poison(self.rig.runtime.workspace)
         self.outputs = self.replay(work.batch)
-        self.rig.verify(work, self.outputs)
+        return self.outputs
 
 
 def bucketed(rig: Rig, bucket: hal.Bucket) -> Callable[..., None]:
