@@ -35,6 +35,7 @@ def generate(
     max_batch_tokens: Annotated[int, Option(min=1, help="The most tokens in one step.")] = 2048,
     drafts: Annotated[int, Option(min=0, help="N-gram drafts per sequence and step.")] = 0,
     micro_batches: Annotated[int, Option(min=1, help="Run each step in this many parts.")] = 1,
+    eager: Annotated[bool, Option("--eager", help="Capture no graphs on a GPU.")] = False,
     dtype: Annotated[
         str | None,
         Option(help="float32, bfloat16 or float16. Default: float32 on a CPU, else the model's."),
@@ -69,6 +70,7 @@ def generate(
             max_batch_tokens=max_batch_tokens,
             drafts=drafts,
             micro_batches=micro_batches,
+            eager=eager,
             random_weights=seed if random_weights else None,
         )
         where = f"driver {chosen.name} on {chosen.device}{' (emulated)' * chosen.emulated}"

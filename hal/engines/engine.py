@@ -12,7 +12,7 @@ import torch
 
 import hal
 from hal.engines.checkpoint import Checkpoint
-from hal.engines.forward import forward
+from hal.engines.forward import Forward
 from hal.engines.mixers import Model
 from hal.engines.pool import Pool
 from hal.engines.prompts import encode
@@ -43,6 +43,8 @@ class Engine:
         max_sequences: The most sequences in one step.
         drafts: The most n-gram drafts to verify per sequence and step.
         micro_batches: Run each step as up to this many parts, one after another.
+        eager: Capture no graphs. A GPU otherwise replays decode and verify steps that are not
+            cut into micro-batches.
         cache_tokens: Cap each paged cache at this many tokens, rounded up to a page. By default
             only free memory does.
         random_weights: A seed, to draw the weights instead of reading them.
@@ -64,6 +66,7 @@ class Engine:
         max_sequences: int = 64,
         drafts: int = 0,
         micro_batches: int = 1,
+        eager: bool = False,
         cache_tokens: int | None = None,
         random_weights: int | None = None,
     ) -> None:
@@ -78,13 +81,13 @@ class Engine:
             _integer("cache_tokens", cache_tokens, 1)
         if random_weights is not None:
             _integer("random_weights, a seed,", random_weights)
-        self._cache_tokens = cache_tokens
+        self._cache_tokens, self._eager = cache_tokens, eager
         self._weight_seed = random_weights
         chosen = None if dtype is None else _dtype(dtype)
         self._driver = driver or hal.select()
         self._checkpoint = Checkpoint(model)
         self._dtype = chosen or self._default_dtype()
-        self._opened: tuple[hal.Runtime, Sizes, Sizes] | None = None  # With wanted and actual.
+        self._opened: tuple[Forward, Sizes, Sizes] | None = None  # With wanted and actual.
         self.stats = Stats()
 
     def generate(
@@ -123,12 +126,12 @@ class Engine:
 
         with torch.no_grad():
             # The last token of a sequence is sampled and never run.
-            runtime, sizes = self._reserve([request.max_length - 1 for request in requests])
+            forward, sizes = self._reserve([request.max_length - 1 for request in requests])
             pool = Pool(self._caches.groups, sizes.pages, sizes.limits.rows)
             scheduler = Scheduler(requests, pool, sizes.limits.tokens, self._drafts, stats)
             start = time.perf_counter()
             while rows := scheduler.schedule():
-                logits = forward(self._model, runtime, rows, self._parts, self._caches.has_state)
+                logits = forward(rows)
                 places = [
                     (row.request.index, len(row.request.tokens) + offset)
                     for row in rows
@@ -144,7 +147,7 @@ class Engine:
         """Say which kernels served the latest call, and why others declined."""
         if self._opened is None:
             raise hal.HalError("no kernels are chosen until the first call to generate")
-        return self._opened[0].explain()
+        return self._opened[0].runtime.explain()
 
     @cached_property
     def _model(self) -> Model:
@@ -191,7 +194,7 @@ class Engine:
             requests.append(Request(index, tokens, length, end_tokens))
         return requests
 
-    def _reserve(self, lengths: list[int]) -> tuple[hal.Runtime, Sizes]:
+    def _reserve(self, lengths: list[int]) -> tuple[Forward, Sizes]:
         """Keep the open runtime if it is large enough; otherwise open one sized to this call."""
         rows = min(len(lengths), self._max_rows, self._max_tokens)
         tokens = min(self._max_tokens, max(rows * max(lengths), 1 + self._drafts))
@@ -202,7 +205,8 @@ class Engine:
         if self._opened is None or not self._opened[1].cover(wanted):
             self._close()
             sizes = self._caches.affordable(wanted)
-            self._opened = (self._caches.open(sizes), wanted, sizes)
+            forward = Forward(self._model, self._caches.open(sizes), self._eager)
+            self._opened = (forward, wanted, sizes)
         return self._opened[0], self._opened[2]
 
     def _close(self) -> None:

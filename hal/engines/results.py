@@ -34,7 +34,7 @@ class Stats:
         drafted: Draft tokens proposed.
         accepted: Draft tokens that became output.
         preempted: Times that a sequence gave up its cache, to be recomputed.
-        seconds: Time spent in steps, which leaves out loading and compiling.
+        seconds: Time spent in steps, with capturing graphs but without loading and compiling.
     """
 
     finished: int = 0
