@@ -1,8 +1,14 @@
-"""hal on an attention workload. These calls can be repeated, so one step serves every replay."""
+"""hal on an attention workload. These calls can be repeated, so one step serves every replay.
+
+The peers only attend. So `call` leaves out the cache write and MLA's projections, and `whole`,
+where there is more to a layer, has them.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,6 +29,7 @@ class Attending(ABC):
     step: hal.Step
     out: Tensor
     lse: Tensor | None = None
+    whole: Callable[[], None] | None = None
 
     def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
         self.workload, self.driver, self.kernels = w, driver, kernels
@@ -60,10 +67,16 @@ class Attending(ABC):
         self.step = self.runtime.plan(hal.Batch(list(w.past), list(w.new), pages))
 
     def trial(self) -> Trial:
-        def inspect() -> None:
-            self.finite &= self.out.isfinite().all()
+        return Trial(self.call, self._spoil, self._inspect)
 
-        return Trial(self.call, lambda: self.out.fill_(torch.nan), inspect)
+    def whole_trial(self) -> Trial | None:
+        return self.whole and Trial(self.whole, self._spoil, self._inspect)
+
+    def _spoil(self) -> None:
+        self.out.fill_(torch.nan)
+
+    def _inspect(self) -> None:
+        self.finite &= self.out.isfinite().all()
 
     def check(self) -> Check:
         w = self.workload
@@ -89,9 +102,14 @@ class Grouped(Attending):
         self.out = torch.empty_like(self.q)
         self.kv_heads = self.heads // (h // kv_heads)
         self._open_paged(self.spec, self.k, self.v)
+        new = [
+            torch.cat([row[past:] for row, past in zip(x.split(w.keys), w.past)])
+            for x in (self.k, self.v)
+        ]
+        self.whole = partial(self.call, *new)
 
-    def call(self) -> None:
-        self.step.attention(LAYER, self.q, None, None, out=self.out)
+    def call(self, k: Tensor | None = None, v: Tensor | None = None) -> None:
+        self.step.attention(LAYER, self.q, k, v, out=self.out)
 
     def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
         k, v = self.k[keys, self.kv_heads], self.v[keys, self.kv_heads]
@@ -140,10 +158,35 @@ class Absorbed(Attending):
         self.new_latent, self.new_rope = normal(rows, LATENT), normal(rows, ROPE)
         last = self.draw.ints(accumulate(w.keys)).long() - 1
         self.latent[last], self.rope[last] = self.new_latent, self.new_rope
+        self._inner = self._record_absorbed()
+        self.whole = self.call if self._inner else None
 
     def call(self) -> None:
         inputs = self.q_nope, self.q_rope, self.new_latent, self.new_rope, self.w_uk, self.w_uv
         self.step.latent_attention(LAYER, *inputs, out=self.out)
+
+    def _record_absorbed(self) -> "partial[None] | None":
+        """The launch between the projections, which no public call makes alone."""
+        chosen = self.runtime._context.services[LAYER].choice.all
+        kernel: Any = next((k for k in chosen if k.setup.role == "absorbed"), None)
+        if kernel is None:  # one kernel does it all
+            return None
+        launches = []
+        kernel.run = lambda *args: launches.append(args)
+        self.call()
+        del kernel.run
+        return partial(kernel.run, *launches[0])
+
+    def trial(self) -> Trial:
+        if self._inner is None:
+            return super().trial()
+        attended = self._inner.args[1].out
+
+        def project() -> None:
+            self.out.copy_(torch.einsum("thl,hvl->thv", attended, self.w_uv))
+            self._inspect()
+
+        return Trial(self._inner, lambda: attended.fill_(torch.nan), project)
 
     def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
         q_nope, q_rope = self.q_nope[queries, self.heads], self.q_rope[queries, self.heads]

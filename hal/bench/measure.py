@@ -30,6 +30,7 @@ class Measurement:
     window: int  # consecutive steps that each sample is the mean of
     check: Check | None = None
     explain: str | None = None
+    whole: float | None = None  # microseconds, with the cache write and MLA's projections
 
 
 def is_reduced(driver: hal.Driver) -> bool:
@@ -53,7 +54,11 @@ def measure(
     subject = _subject(w, driver, kernels)
     window = subject.cells if isinstance(subject, Sequences) else 1
     time = timer.microseconds(subject.trial(), driver.device, window)
-    return Measurement(time, window, subject.check() if check else None, subject.runtime.explain())
+    checked, whole = subject.check() if check else None, None
+    if isinstance(subject, Attending) and (trial := subject.whole_trial()):
+        whole = timer.microseconds(trial, driver.device)
+        checked = subject.check() if checked and not checked.faults else checked
+    return Measurement(time, window, checked, subject.runtime.explain(), whole)
 
 
 def measure_column(driver: hal.Driver, w: Workload, column: str) -> Measurement:

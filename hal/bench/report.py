@@ -98,6 +98,8 @@ def _evidence(cell: Measurement | Failure) -> dict[str, Any]:
     if isinstance(cell, Failure):
         return {"traceback": cell.traceback}
     data: dict[str, Any] = {"microseconds": cell.microseconds, "steps_per_sample": cell.window}
+    if cell.whole:
+        data["whole_call_microseconds"] = cell.whole
     if cell.check:
         errors = {k: e if math.isfinite(e) else str(e) for k, e in cell.check.errors.items()}
         data |= {"errors": errors, "bound": cell.check.bound, "finite": cell.check.finite}

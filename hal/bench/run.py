@@ -94,10 +94,10 @@ def _method_notes(driver: hal.Driver, workloads: Sequence[Workload]) -> list[str
             " steps as the ring has cells, so folds count. The floor there reads and writes the"
             " whole state, so a ring can go below it."
         )
-    if any(w.family == "mla-decode" for w in workloads):
+    if any(w.family == "mla-decode" or w.layer == "gqa" for w in workloads):
         notes.append(
-            "In mla-decode, hal's time includes both projections and the cache write. The peers'"
-            " times and the floor do not."
+            "Attention is timed alone, as the peers are. In brackets is the whole call, with the"
+            " cache write and, in mla-decode, both projections."
         )
     return notes
 

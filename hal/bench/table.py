@@ -47,7 +47,10 @@ def _ratio(above: float | None, below: float | None) -> str:
 
 
 def _cell(row: Row, column: str) -> str:
-    return "[red]FAILED[/]" if column in row.faults else _time(row.times[column])
+    cell = row.cells[column]
+    if column in row.faults or not isinstance(cell, Measurement):
+        return "[red]FAILED[/]"
+    return _time(cell.microseconds) + (f" ({_time(cell.whole)})" if cell.whole else "")
 
 
 def _errors(row: Row) -> list[str]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hal
+from hal.bench.attention import attending
 from hal.bench.draw import Draw
 from hal.bench.measure import measure
 from hal.bench.mixers import mixer_for
@@ -55,6 +56,15 @@ def test_an_output_that_is_two_percent_off_fails(cpu, monkeypatch, name, method)
     monkeypatch.setattr(hal.Step, method, wrong)
     [fault] = measure(name, cpu).check.faults
     assert fault.startswith("output error")
+
+
+def test_the_launch_that_mla_decode_times_alone_is_checked(cpu):
+    subject = attending(named("mla-decode/b64-h16").reduced(), cpu, None)
+    trial = subject.trial()
+    trial.once()
+    assert subject.check().faults == []
+    replace(trial, call=lambda: None).once()
+    assert "not finite" in subject.check().faults[0]
 
 
 def test_a_wrong_final_state_fails(cpu):

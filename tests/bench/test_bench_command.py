@@ -37,6 +37,9 @@ def test_a_run_prints_a_table_and_writes_json_and_a_plot(tmp_path):
     assert list(rows) == ["conv-prefill/8x2048", "conv-decode/b256", "mla-decode/b64-h16"]
     assert all(list(row) == ["floor", "hal"] and row["hal"] > 0 for row in rows.values())
     assert all(name in result.stdout for name in rows)
+    assert json.loads(data.read_text())["evidence"]["mla-decode/b64-h16"]["hal"][
+        "whole_call_microseconds"
+    ]
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = (
-    "attend combine conv gather merge prepare scan_decode scan_prefill summarise tabulate write"
-)
+KERNELS = """attend_long attend_short combine conv gather merge prepare scan_decode scan_prefill
+summarise tabulate write"""
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
