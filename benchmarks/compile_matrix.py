@@ -46,7 +46,7 @@ def models(machine: Machine) -> Iterator[Case]:
 def grid(machine: Machine) -> Iterator[Case]:
     """Smaller shapes first. Attention's tiles are the same in both 16-bit types."""
     for dim, dtype, group in product((64, 128, 192, 256, 512), (BF16, torch.float32), (1, 32, 64)):
-        yield hal.Attention(2 * group, 2, dim, window=512, soft_cap=30.0, sinks=True), dtype, 0
+        yield hal.Attention(2 * group, 2, dim, window=1024, soft_cap=30.0, sinks=True), dtype, 0
     for dtype, heads in product((BF16, torch.float32), (16, 32, 128)):
         yield hal.LatentAttention(heads, 512, 128, 64, 128), dtype, 0
     for stored in machine.fp8[:1]:
@@ -80,7 +80,7 @@ def jobs_for(target: str, cases: Any) -> dict[str, Job]:
     driver._machine = machine
     with patch.object(program, "_load", note):
         for spec, dtype, drafts in cases(machine):
-            limits = hal.Limits(1, 512, 512, drafts)
+            limits = hal.Limits(1, 512, 1024, drafts)
             driver.open({"layer": spec}, limits, dtype=dtype, num_pages=1, num_slots=1)
     return found
 

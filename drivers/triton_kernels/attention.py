@@ -23,7 +23,7 @@ from hal.plugins import (
 
 from ..gpu import machine_of
 from . import tiles
-from .attention_kernel import CUT_FIELDS, LEAST_SHARE, attend_long, attend_short, combine
+from .attention_kernel import CUT_FIELDS, LEAST_SHARE, attend_shares, attend_tiles, combine
 from .attention_language import Columns, Constants
 from .pages import part_type, with_heads
 from .program import (
@@ -44,12 +44,14 @@ from .program import (
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
 
+WORTH_SHARING = 1024  # keys that a long row must be able to see
+
 
 class Plan(NamedTuple):
     table: tuple[Tensor, int, int]
     programs: int
     row_tiles: int = 0
-    shares: int = 1
+    shares: int = 0  # 0 where a program owns a tile
     pairs: int = 0  # the most that exist in a tile
 
 
@@ -107,16 +109,17 @@ class _Softmax(TritonKernel[S]):
         super().__init__(setup)
         sizes = _constants(setup)
         assert sizes is not None
-        self._sizes, self._short = sizes, setup.role != "long"
-        programs = sizes.resident * self.machine.processors * self._short
+        self._sizes, self._long, limits = sizes, setup.role == "long", setup.limits
+        keys = min(limits.context, sizes.window + limits.short if sizes.window else limits.context)
+        self._row_units = 2 + cdiv(keys, sizes.keys)  # at most
+        self._shares = not self._long or (sizes.page_size > 0 and keys >= WORTH_SHARING)
+        programs = sizes.resident * self.machine.processors * self._shares
         self._scratch = Scratch(
             out=((2 * programs * sizes.pairs, sizes.values.block), torch.float32),
             lse=((2 * programs * sizes.pairs,), torch.float32),
             cuts=((programs, CUT_FIELDS.value), torch.int32),
         )
         self.workspace = self._scratch.bytes
-        keys = sizes.window + setup.limits.short if sizes.window else setup.limits.context
-        self._row_units = 2 + cdiv(keys, sizes.keys)  # at most
 
     def _flat(self, width: int) -> Signature:
         return view_type(self.setup.dtype, width, 2)
@@ -132,18 +135,21 @@ class _Softmax(TritonKernel[S]):
             "partial": (floats, floats, pointer(torch.int32)),
             "rows": ROWS,
         }
-        self._attend = self.compile(attend_short if self._short else attend_long, sizes, **types)
-        if self._short:
+        if self._long:
+            self._by_tile = self.compile(attend_tiles, sizes, **types)
+        if self._shares:
+            self._by_share = self.compile(attend_shares, sizes, **types)
             self._combine = self.compile(combine, replace(sizes, warps=4, stages=1), **types)
             # Even shares end together only if all of them run at once.
-            resident = min(sizes.resident, self._attend.resident(self.machine))
+            resident = min(sizes.resident, self._by_share.resident(self.machine))
             self._most_programs = resident * self.machine.processors
 
     def plan(self, rows: Rows) -> Plan:
         sizes = self._sizes
-        if not self._short:
-            count = rows.tokens * sizes.group // sizes.pairs + rows.count
-            return Plan(rows.table, count * sizes.kv_heads)
+        if self._long:
+            programs = (rows.tokens * sizes.group // sizes.pairs + rows.count) * sizes.kv_heads
+            if not self._shares or 2 * programs > self.machine.processors:
+                return Plan(rows.table, programs)
         pairs = rows.max_new * sizes.group
         row_tiles = cdiv(pairs, sizes.pairs)
         each = row_tiles * sizes.kv_heads
@@ -163,11 +169,11 @@ class _Softmax(TritonKernel[S]):
         table, programs, row_tiles, shares, pairs = plan
         out, lse = view(call.out), (self.nothing, 0) if call.lse is None else (call.lse, 1)
         args = *tensors, out, lse, self.floats(sinks), *map(self.scale, scales), table
-        if not self._short:
-            self._attend(programs, *args)
+        if not shares:
+            self._by_tile(programs, *args)
             return
         partial = tuple(self._scratch.views(workspace).values())
-        self._attend(programs, *args, partial, row_tiles, shares)
+        self._by_share(programs, *args, partial, row_tiles, shares)
         if owners := programs - programs // shares:  # the last share leaves nothing unfinished
             self._combine(owners * pairs, out, lse, partial, row_tiles, pairs)
 

@@ -1,9 +1,9 @@
 """How attention's work is shared among programs.
 
-For long rows a program owns one tile. For short rows the grid is fixed: the rows' blocks of keys
-are laid end to end and cut into even shares, and a program owns one share for one key head and
-tile. So a batch takes the time of its total length, however that is spread over the rows. Rows
-that were cut are joined by `combine`.
+For prefill a program owns one tile. For decode and verify, and for a prefill of too few tiles to
+fill the device, the grid is fixed: the rows' blocks of keys are laid end to end and cut into even
+shares, and a program owns one share for one key head and tile. So a batch takes the time of its
+total length, however that is spread over the rows. Rows that were cut are joined by `combine`.
 """
 
 import triton
@@ -19,7 +19,7 @@ CUT_FIELDS = tl.constexpr(4)  # ints that describe the row which a share leaves 
 
 
 @triton.jit
-def attend_long(
+def attend_tiles(
     q: Args, q_tail: Args, k: Args, k_tail: Args, v: Args, out: Args, lse: Args, sinks: Args,
     k_scale: Args, v_scale: Args, rows: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,7 +67,7 @@ def _share(
 
 
 @triton.jit
-def attend_short(
+def attend_shares(
     q: Args, q_tail: Args, k: Args, k_tail: Args, v: Args, out: Args, lse: Args, sinks: Args,
     k_scale: Args, v_scale: Args, rows: Args, partial: Args, tiles: tl.tensor, shares: tl.tensor,
     S: tl.constexpr,
@@ -108,7 +108,7 @@ def attend_short(
 def combine(
     out: Args, lse: Args, partial: Args, tiles: tl.tensor, pairs: tl.tensor, S: tl.constexpr
 ) -> None:
-    """A program owns one pair of the row that a program of `attend_short` left unfinished."""
+    """A program owns one pair of the row that a program of `attend_shares` left unfinished."""
     owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
     kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
     cut = partial[2] + owner * CUT_FIELDS

@@ -25,8 +25,8 @@ class AttentionTiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    resident: int = 4  # the most programs to a processor, for short rows
-    descriptors: bool = False
+    resident: int  # the most programs to a processor, where they share the keys
+    descriptors: bool
 
 
 # Pairs, keys, warps, and blocks of keys that are loaded ahead. The first that fits is taken.
@@ -49,15 +49,17 @@ def attention(machine: Machine, shape: AttentionShape) -> AttentionTiles | None:
         else:  # a wavefront is two warps wide, and loads are staged in registers
             warps, threads = 4, 256
             stages = buffers = min(1 + ahead, 2)
-        held = pairs * (shape.key_dim + keys) + buffers * keys * loaded
+        held = (pairs * (shape.key_dim + keys) + buffers * keys * loaded) * shape.itemsize + 2048
         if (
-            held * shape.itemsize + 2048 <= machine.shared
+            held <= machine.shared
             and pairs * shape.value_dim <= ACCUMULATOR_REGISTERS * threads
             and (keys * loaded <= LOADED_BY_A_THREAD * threads or entry in ATTENTION_SMALL)
         ):
             copied = machine.architecture == "sm_90" and shape.itemsize < 4 and shape.aligned
             copied = copied and not shape.paged and max(shape.key_dim, shape.value_dim) <= 256
-            return AttentionTiles(pairs, keys, warps, stages, descriptors=copied)
+            return AttentionTiles(
+                pairs, keys, warps, stages, min(machine.shared // held, 4), copied
+            )
     return None
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = """attend_long attend_short combine conv gather merge prepare scan_decode scan_prefill
+KERNELS = """attend_shares attend_tiles combine conv gather merge prepare scan_decode scan_prefill
 summarise tabulate write"""
 
 

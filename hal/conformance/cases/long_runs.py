@@ -37,6 +37,17 @@ def a_skewed_batch_of_short_rows(trial: Trial, name: str) -> None:
     rig.run(Row(b, 1))
 
 
+@case()
+@each("name", ["attention", "attention-odd"])
+def a_few_new_tokens_on_a_long_context(trial: Trial, name: str) -> None:
+    """Too few to fill a device, so a prefill kernel may split their keys."""
+    rig = trial.open(name, limits=hal.Limits(2, 64, 2048), num_pages=96)
+    long = rig.imagine(1019)
+    rig.run(Row(long, 9))
+    rig.run(Row(rig.sequence(), 5), Row(long, 2))
+    rig.run(Row(long, 40))
+
+
 @case(slow=True)
 @each("name", ["attention"])
 def hundreds_of_short_rows(trial: Trial, name: str) -> None:
