@@ -72,7 +72,7 @@ def _constants(setup: Setup[Any]) -> Constants | None:
         if half >= 16 and padded(spec.head_dim - half) < half:
             main, tail = _columns(half), _columns(spec.head_dim - half, half)
         value = _columns(spec.out_dim)
-    group, short = spec.heads // kv_heads, setup.role != "long"
+    group = spec.heads // kv_heads
     stored = getattr(spec, "cache_dtype", None) or setup.dtype
     paged = not isinstance(spec, hal.RaggedAttention)
     shape = tiles.AttentionShape(
@@ -82,9 +82,11 @@ def _constants(setup: Setup[Any]) -> Constants | None:
         paged=paged,
         itemsize=max(setup.dtype.itemsize, stored.itemsize),
         aligned=math.gcd(main.count, tail.count, value.count) * stored.itemsize % VECTOR_BYTES == 0,
-        pairs=group * setup.limits.short if short else None,
     )
-    found = tiles.attention(machine_of(setup.driver), shape)
+    if setup.role == "long":
+        found = tiles.attention_prefill(machine_of(setup.driver), shape)
+    else:
+        found = tiles.attention_decode(machine_of(setup.driver), shape, group * setup.limits.short)
     return found and Constants(
         *(kv_heads, group, main, tail, value, latent),
         page_size=setup.page_size if paged else 0,

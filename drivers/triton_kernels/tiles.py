@@ -17,7 +17,6 @@ class AttentionShape(NamedTuple):
     paged: bool
     itemsize: int
     aligned: bool  # every key and value starts on a multiple of 16 bytes
-    pairs: int | None  # the most that a short row has for one key head; None for long rows
 
 
 class AttentionTiles(NamedTuple):
@@ -37,12 +36,25 @@ ACCUMULATOR_REGISTERS = 128
 LOADED_BY_A_THREAD = 160  # elements of a block; beyond that their addresses spill
 
 
-def attention(machine: Machine, shape: AttentionShape) -> AttentionTiles | None:
-    table = ATTENTION_PREFILL if shape.pairs is None else ATTENTION_DECODE
+def attention_prefill(machine: Machine, shape: AttentionShape) -> AttentionTiles | None:
+    return _attention(machine, shape, ATTENTION_PREFILL, None)
+
+
+def attention_decode(machine: Machine, shape: AttentionShape, pairs: int) -> AttentionTiles | None:
+    """`pairs` is the most that a row has for one key head."""
+    return _attention(machine, shape, ATTENTION_DECODE, pairs)
+
+
+def _attention(
+    machine: Machine,
+    shape: AttentionShape,
+    table: list[tuple[int, int, int, int]],
+    most: int | None,
+) -> AttentionTiles | None:
     loaded = shape.key_dim + shape.value_dim * (not shape.latent)
     for entry in (table if shape.itemsize < 4 else []) + ATTENTION_SMALL:
         pairs, keys, warps, ahead = entry
-        pairs = min(pairs, padded(shape.pairs or pairs))
+        pairs = min(pairs, padded(most or pairs))
         if machine.nvidia:  # a page's number is loaded as far ahead of its keys as those are
             stages, threads = 1 + ahead * (1 + shape.paged), warps * 32
             buffers = max(1, ahead + (pairs >= 64))  # from 64 pairs, products run asynchronously
