@@ -1,5 +1,6 @@
 """The device matrix: which drivers and dtypes the tests run on, and why any is skipped."""
 
+import importlib
 import os
 import sys
 
@@ -33,13 +34,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if "ascend" in (config.getoption("driver") or ()):
         sys.path.insert(0, str(config.rootpath / "tests"))
-        config.pluginmanager.import_plugin("ascend.plugin")
+        importlib.import_module("ascend.plugin")
+
+
+def chosen(config):
+    return config.getoption("driver") or ["cpu", "cuda"]
 
 
 def pytest_generate_tests(metafunc):
     if "driver" in metafunc.fixturenames:
-        names = metafunc.config.getoption("driver") or ["cpu", "cuda"]
-        metafunc.parametrize("driver", names, indirect=True, scope="session")
+        metafunc.parametrize("driver", chosen(metafunc.config), indirect=True, scope="session")
 
 
 def available(name):
@@ -53,12 +57,10 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         params = getattr(item, "callspec", None) and item.callspec.params
         name, dtype = (params.get(key) if params else None for key in ("driver", "dtype"))
-        traits = params["case"].traits if item.path.name == "test_kit.py" else None
-        dtype = params["case"].dtype if traits else dtype
         slow = name and name not in on_device and dtype in DTYPES and dtype != usual
         wanted = config.getoption("all_dtypes") or item.get_closest_marker("every_dtype")
-        wanted = wanted or (traits and traits.every_dtype)
-        (dropped if slow and not wanted else kept).append(item)
+        unasked = item.path.name == "test_kit.py" and item.originalname[5:] not in chosen(config)
+        (dropped if unasked or (slow and not wanted) else kept).append(item)
         if item.get_closest_marker("gpu") and not on_device & ({name or "cuda"} - {"cpu"}):
             item.add_marker(pytest.mark.skip(reason="needs a driver on a real accelerator"))
         if item.get_closest_marker("hub") and config.getoption("offline"):

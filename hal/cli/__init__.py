@@ -5,6 +5,8 @@ import sys
 import typer
 
 from hal.cli.bench import bench
+from hal.cli.conformance import conformance
+from hal.cli.doctor import doctor
 from hal.cli.drivers import drivers
 from hal.cli.generate import generate
 from hal.cli.plan import plan
@@ -17,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in generate, plan, drivers, bench:
+for command in generate, plan, drivers, doctor, bench, conformance:
     app.command()(command)
 
 

@@ -1,6 +1,5 @@
 """`hal bench`: time hal, its peers and the hardware floor in one run."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 import typer
 
 import hal
+from hal.cli.files import check_writable
 
 LOG_WIDTH = 200  # of the table when it goes to a file or a pipe
 
@@ -51,7 +51,7 @@ def bench(
         raise hal.HalError("--skip-peer needs --peers, without which no peer runs")
     wanted = set(NAMES) - matching(skip_peer or [], NAMES, "peer") if peers else set()
     for path in filter(None, (json, plot)):
-        _check_writable(path)
+        check_writable(path)
     if plot:
         if json and json.resolve() == plot.resolve():
             raise hal.HalError(f"--json and --plot both name {plot}")
@@ -85,14 +85,3 @@ def bench(
         write_plot(report, plot)
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _check_writable(path: Path) -> None:
-    """Open it as the run will, but leave it as it was."""
-    existed = os.path.lexists(path)
-    try:
-        path.open("a").close()
-    except OSError as error:
-        raise hal.HalError(f"cannot write {path}: {error.strerror}") from error
-    if not existed:
-        path.unlink()

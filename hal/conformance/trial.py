@@ -6,6 +6,7 @@ import gc
 import inspect
 import os
 import tempfile
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,46 +14,69 @@ from typing import Any
 import torch
 
 import hal
-from hal.conformance.case import DTYPES, Case, Declined
+from hal.conformance.case import DTYPES, Case, Declined, all_cases
 from hal.conformance.harness import CATALOGUE, LIMITS, Layer, Rig
 from hal.conformance.harness.catalogue import MODEL_SIZED
-
-
-class Refused(Declined):
-    """The driver itself declined: it has no layout or no kernel for a layer."""
+from hal.conformance.harness.scenario import Journal, Scenario
+from hal.conformance.trace import Ending, Phase, Task
+from hal.conformance.watch import Refused, Tell, Watch
+from hal.plugins.discovery import describe
 
 
 class Trial:
-    def __init__(self, driver: hal.Driver, case: Case, model_sized: bool = False) -> None:
+    def __init__(
+        self, driver: hal.Driver, case: Case, model_sized: bool = False, watch: Watch | None = None
+    ) -> None:
         self.driver, self.case, self.model_sized = driver, case, model_sized
         self.dtype = DTYPES[case.dtype or "float32"]
+        self.watch = watch or Watch(driver, None, lambda event: None)
+        self.resizable = False  # whether it took a layer that has a model-sized form
 
-    def run(self) -> None:
+    def run(self, scenario: Scenario | None = None) -> None:
+        """Run the case, or play a scenario in its place."""
         if self.case.traits.on_device and self.driver.device.type == "cpu":
             raise Declined("it needs a real accelerator")
         given = {"trial": self, "driver": self.driver, "dtype": self.dtype, **self.case.arguments}
         wanted = inspect.signature(self.case.function).parameters
-        if "rig" in wanted:
-            given["rig"] = self.open(self.case.arguments["name"])
-        self.case.function(**{name: given[name] for name in wanted})
+        with self.watch.runtimes():
+            if scenario:
+                scenario.play(self.open(layers=scenario.layers, **scenario.options))
+                return
+            if "rig" in wanted:
+                given["rig"] = self.open(self.case.arguments["name"])
+            self.case.function(**{name: given[name] for name in wanted})
 
     def layer(self, name: str) -> Layer:
+        self.resizable |= name in MODEL_SIZED
         return (CATALOGUE | MODEL_SIZED if self.model_sized else CATALOGUE)[name]
+
+    def plain_kernels(self) -> list[str]:
+        """What `kernels=` takes to choose only the plain-torch ones."""
+        if not any(name.startswith("torch-") for name in self.watch.labels.values()):
+            raise Declined("the driver does not list the plain-torch kernels")
+        return ["torch-*"]
 
     def open(self, *names: str, layers: Mapping[str, Layer] | None = None, **options: Any) -> Rig:
         """A rig on layers of the catalogue, by name, or on others. Keywords go to `Rig`."""
         layers = layers or {name: self.layer(name) for name in names}
         for layer in layers.values():
-            self.layout(layer.spec, options.get("limits", LIMITS), self.dtype)
-        return Rig(self.driver, self.dtype, layers, **options)
+            self._require(layer.spec, options.get("limits", LIMITS), options.get("page_size"))
+        rig, journal = Rig(self.driver, self.dtype, layers, **options), Journal(layers, options)
+        tell = self.watch.tell
+        rig.on_step = lambda rows, spare: tell(journal.add(rows, spare))
+        return rig
 
     def runtime(
         self, specs: Mapping[str, hal.Spec], limits: hal.Limits, **options: Any
     ) -> hal.Runtime:
         """A bare runtime, for a case that needs no rig."""
         for spec in specs.values():
-            self.layout(spec, limits, self.dtype)
+            self._require(spec, limits, options.get("page_size"))
         return self.driver.open(specs, limits, dtype=self.dtype, **options)
+
+    def _require(self, spec: hal.Spec, limits: hal.Limits, page_size: Any) -> None:
+        for size in page_size.values() if isinstance(page_size, dict) else [page_size]:
+            self.layout(spec, limits, self.dtype, size)
 
     def layout(
         self, spec: hal.Spec, limits: hal.Limits, dtype: torch.dtype, page_size: int | None = None
@@ -71,9 +95,34 @@ class Trial:
             return
         path = Path(tempfile.gettempdir(), f"hal-conformance-{os.getuid()}-{device}.lock")
         with path.open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with self.watch.phase(Phase.QUEUEING):
+                fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield
             finally:
                 gc.collect()
                 torch.get_device_module(device).empty_cache()
+
+
+def attempt(driver: hal.Driver, task: Task, tell: Tell) -> Ending:
+    """Run a task: on small heads, or if those are refused, on the heads of real models."""
+    case = all_cases()[task.case]
+    try:
+        trial = Trial(driver, case, False, Watch(driver, task.kernel, tell))
+        try:
+            trial.run(task.scenario)
+        except Refused:
+            if not trial.resizable:
+                raise
+            Trial(driver, case, True, Watch(driver, task.kernel, tell)).run()
+        if driver.device.type != "cpu":  # so that its fault is not blamed on the next case
+            torch.get_device_module(driver.device).synchronize(driver.device)
+    except Declined as declined:
+        return Ending("declined", str(declined), type(declined).__name__)
+    except (Exception, SystemExit) as error:
+        reason = describe(error)
+        if isinstance(error, AssertionError):
+            reason = str(error) or f"failed: {traceback.extract_tb(error.__traceback__)[-1].line}"
+        details = "".join(traceback.format_exception(error)).strip()
+        return Ending("failed", reason, type(error).__name__, details)
+    return Ending("passed")

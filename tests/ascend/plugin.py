@@ -1,6 +1,5 @@
-"""Loaded by `--driver ascend`: the emulation, and a watch for fallbacks over every test."""
+"""Importing this loads the emulation, and a watch for fallbacks over all that then runs."""
 
-import pytest
 import torch
 from hal_drivers import torch_kernels
 from hal_drivers.ascend import AscendDriver
@@ -36,24 +35,27 @@ def inside_the_limits(setup, call, cache):
     return False
 
 
-@pytest.fixture(autouse=True)
-def no_fallback_inside_the_limits(monkeypatch):
-    """Fails a test in which a plain-torch kernel, unasked, does a job that an operator could."""
-    asked = []
+def watched_open(driver, *args, **options):
+    """Plain-torch kernels that were asked for by name are left alone."""
+    runtime = hal.Driver.open(driver, *args, **options)
+    for choice in runtime._merge, *(service.choice for service in runtime._services):
+        for kernel in choice.all:
+            kernel.asked = bool(options.get("kernels"))
+    return runtime
 
-    def watched_open(driver, *args, **options):
-        asked.extend(options.get("kernels") or ())
-        return hal.Driver.open(driver, *args, **options)
 
-    def watched(run):
-        def checked(kernel, plan, call, cache, workspace):
-            setup = kernel.setup
-            if isinstance(setup.driver, AscendDriver) and not asked:
-                assert not inside_the_limits(setup, call, cache), f"{kernel.name} ran {setup.spec}"
-            run(kernel, plan, call, cache, workspace)
+def watched(run):
+    """Fails where a plain-torch kernel, unasked, does a job that an operator could."""
 
-        return checked
+    def checked(kernel, plan, call, cache, workspace):
+        setup = kernel.setup
+        if isinstance(setup.driver, AscendDriver) and not getattr(kernel, "asked", False):
+            assert not inside_the_limits(setup, call, cache), f"{kernel.name} ran {setup.spec}"
+        run(kernel, plan, call, cache, workspace)
 
-    monkeypatch.setattr(AscendDriver, "open", watched_open)
-    for kernel in torch_kernels.KERNELS:
-        monkeypatch.setattr(kernel, "run", watched(kernel.run))
+    return checked
+
+
+AscendDriver.open = watched_open
+for plain in torch_kernels.KERNELS:
+    plain.run = watched(plain.run)

@@ -1,20 +1,16 @@
-"""The contract's tests are the conformance kit."""
+"""The contract's tests are the conformance kit. `--driver` says which of these run."""
 
-import pytest
-
-from hal.conformance.case import Declined, all_cases
-from hal.conformance.trial import Refused, Trial
+import hal
+from hal.conformance import suite
 
 
-def pytest_generate_tests(metafunc):
-    metafunc.parametrize("case", all_cases().values(), ids=all_cases())
+def where(name):
+    """On its own device where there is one. Emulation is slow, so it takes one dtype."""
+    ready = any(status.name == name and status.available for status in hal.drivers())
+    return {} if ready else {"device": "cpu", "one_dtype": True}
 
 
-def test_conformance(driver, case, pytestconfig):
-    try:
-        Trial(driver, case, pytestconfig.getoption("model_sized")).run()
-    except Refused as refusal:
-        assert "cannot convert torch.float8" in str(refusal)
-        pytest.skip(f"the {driver.name} driver refuses 8-bit floats")
-    except Declined as reason:
-        pytest.skip(str(reason))
+test_cpu = suite("cpu")
+test_cuda = suite("cuda", **where("cuda"))
+test_rocm = suite("rocm", **where("rocm"))
+test_ascend = suite("ascend", **where("ascend"), preload="ascend.plugin")

@@ -26,7 +26,7 @@ def random_tokens(rig: Rig, name: str, count: int) -> Tokens:
     return {key: tensor.to(rig.device, rig.dtype) for key, tensor in tokens.items()}
 
 
-@case()
+@case(role="merge")
 def two_parts_merge_in_base_e(trial: Trial) -> None:
     """All scores are 0: three cached keys of value 0, and one new key of value 1."""
     rig = trial.open("attention")
@@ -64,7 +64,7 @@ def merge_weighs_each_token_and_head(rig: Rig, shape: tuple[int, ...]) -> None:
     assert_lse_close(lse, lses.double().logsumexp(0), torch.float32)
 
 
-@case()
+@case(role="merge")
 @each("name", ["ragged"])
 def merging_empty_parts_is_safe(rig: Rig, name: str) -> None:
     part = rig.run(Row(rig.sequence(), 3))[0][name]

@@ -155,14 +155,13 @@ def a_step_for_some_groups_needs_only_their_fields(trial: Trial) -> None:
 def no_tile_reads_into_the_next_page(trial: Trial, name: str, page_size: int, length: int) -> None:
     """The context is imported, so that only the tokens around the page's end are computed."""
     limits = replace(LIMITS, tokens=600, context=600)
+    spec, own = trial.layer(name).spec, trial.driver.page_size
+    trial.layout(spec, limits, trial.dtype)
     try:
-        rig = trial.open(
-            name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2
-        )
+        trial.driver.layout(spec, limits, trial.dtype, page_size)
     except hal.HalError as refusal:  # kernels with pages of their own need not split others
-        assert page_size > trial.driver.page_size and page_size % trial.driver.page_size
-        assert_names(refusal, page_size, trial.driver.page_size)
-        return
+        assert_names(refusal, page_size, own)
+    rig = trial.open(name, limits=limits, page_size=page_size, num_pages=5 + 30 // page_size * 2)
     assert rig.runtime.page_size == page_size
     sequence = rig.imagine(length - 3)
     rig.run(Row(sequence, 3, drafts=3))

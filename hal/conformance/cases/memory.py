@@ -59,11 +59,13 @@ def keys_and_values_of_different_sizes_get_whole_bytes(trial: Trial) -> None:
 
 @case()
 @each("name", WITH_A_CACHE)
-def the_layout_is_what_open_allocates(rig: Rig, name: str) -> None:
-    count, parts = rig.layouts()[name]
-    assert rig.runtime.caches[name].keys() == parts.keys()
+def the_layout_is_what_open_allocates(trial: Trial, name: str) -> None:
+    count, spec = 5, trial.layer(name).spec
+    runtime = trial.runtime({name: spec}, LIMITS, num_pages=count, num_slots=count)
+    parts = trial.layout(spec, LIMITS, trial.dtype)
+    assert runtime.caches[name].keys() == parts.keys()
     for key, part in parts.items():
-        tensor = rig.runtime.caches[name][key]
+        tensor = runtime.caches[name][key]
         assert (tensor.shape, tensor.dtype) == ((count, *part.shape), part.dtype)
         assert part.bytes == math.prod(part.shape) * part.dtype.itemsize
         assert tensor.data_ptr() % part.align == 0
@@ -121,7 +123,7 @@ def pages_of_unequal_bytes_share_one_budget(trial: Trial) -> None:
         "draft": hal.Attention(heads=4, kv_heads=2, head_dim=32),
     }
     sizes = {"page_size": page_size, "num_slots": 2, "memory": 19 * MIB}
-    runtime = trial.runtime(specs, LIMITS, kernels=["torch-*"], **sizes)
+    runtime = trial.runtime(specs, LIMITS, kernels=trial.plain_kernels(), **sizes)
     assert (runtime.page_size, runtime.num_pages) == (page_size, 5)
     ordered = sorted(extents(runtime))
     assert all(end <= start for (_, end), (start, _) in itertools.pairwise(ordered))

@@ -82,7 +82,7 @@ def fp8_variants_are_not_confused(
     assert (attend_to_one(rig, None, None, k_scale=1.0, v_scale=1.0) == value).all()
 
 
-@case()
+@case(role="write")
 @each("cache_dtype", NARROW)
 def writes_round_to_nearest_and_saturate(trial: Trial, cache_dtype: torch.dtype) -> None:
     rig = trial.open(layers=narrow_heads(cache_dtype))

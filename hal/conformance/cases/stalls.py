@@ -2,10 +2,8 @@
 
 import contextlib
 import importlib
-import multiprocessing
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
@@ -14,7 +12,6 @@ import hal
 from hal.conformance.case import Declined, case, each
 from hal.conformance.harness import (
     CACHED,
-    CATALOGUE,
     FAMILIES,
     PAD,
     Rig,
@@ -50,49 +47,41 @@ def serve_everything(rig: Rig) -> None:
         rig.run(Row(rig.sequence(), 1), Row(rig.sequence(), 6))
 
 
-def kernels_compiled(
-    driver_name: str, device: str, dtype: torch.dtype, engine_owned: bool
-) -> tuple[list[str], list[str]]:
-    """The kernels compiled, or loaded from the disk cache, while opening and while serving."""
-    knobs = importlib.import_module("triton.knobs")
-    compiled: list[str] = []
-    knobs.compilation.listener = lambda *, src, **_: compiled.append(src.name)
-    rig = Rig(
-        hal.select(driver_name, device=device),
-        dtype,
-        {name: CATALOGUE[name] for name in SERVED},
-        allocate=Interleaved(torch.device(device), gap=3) if engine_owned else None,
-        num_pages=160,
-        num_slots=32,
-    )
-    opening = len(compiled)
-    serve_everything(rig)
-    return compiled[:opening], compiled[opening:]
-
-
-@case(on_device=True)
+@case(on_device=True, fresh=True)
 @each("engine_owned", [False, True])
-def nothing_compiles_while_serving(
-    driver: hal.Driver, dtype: torch.dtype, engine_owned: bool
-) -> None:
-    """In a new process, where no earlier test has left a kernel behind."""
-    driver.kernels()
+def nothing_compiles_while_serving(trial: Trial, engine_owned: bool) -> None:
+    """Counts the kernels that are compiled, or loaded from the disk cache."""
     if "triton" not in sys.modules:
         raise Declined("the driver does not use Triton")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        job = pool.submit(kernels_compiled, driver.name, str(driver.device), dtype, engine_owned)
-        opening, serving = job.result()
-    assert opening, "the listener saw no compilation at all, so it proves nothing"
-    assert serving == []
+    compilation = importlib.import_module("triton.knobs").compilation
+    compiled: list[str] = []
+    with compilation.scope():
+        compilation.listener = lambda *, src, **_: compiled.append(src.name)
+        allocate = Interleaved(trial.driver.device, gap=3) if engine_owned else None
+        rig = trial.open(*SERVED, allocate=allocate, num_pages=160, num_slots=32)
+        opening = len(compiled)
+        serve_everything(rig)
+    assert not compiled[opening:], f"compiled while serving: {compiled[opening:]}"
+    if not opening:
+        raise Declined("Triton compiled nothing in `open` either, so this proves nothing")
+
+
+def device_module(*needs: str) -> Any:
+    """Such as `torch.cuda`, if it has these functions."""
+    module = torch.get_device_module()
+    if missing := [name for name in needs if not hasattr(module, name)]:
+        raise Declined(f"it needs {module.__name__}.{missing[0]}")
+    return module
 
 
 @contextlib.contextmanager
 def waits_forbidden() -> Iterator[None]:
-    torch.cuda.set_sync_debug_mode("error")
+    module = device_module("set_sync_debug_mode")
+    module.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        module.set_sync_debug_mode("default")
 
 
 def crowded_step(rig: Rig) -> Work:
@@ -143,13 +132,13 @@ def copies_writes_and_merges_never_wait(rig: Rig, name: str) -> None:
 @case(on_device=True)
 def the_host_runs_ahead_of_a_busy_device(trial: Trial) -> None:
     """Also sees waits on events, which torch's debug mode does not, and a reused upload buffer."""
-    rig = trial.open(*CACHED, "mla-expand")
+    module, rig = device_module("_sleep"), trial.open(*CACHED, "mla-expand")
     warm = crowded_step(rig)
     rig.verify(warm, rig.forward(rig.plan(warm.batch), warm.inputs))
     first, second = crowded_step(rig), rig.prepare(Row(rig.sequence(), 7), Row(rig.sequence(), 2))
-    idle = torch.cuda.Event()
-    torch.cuda.synchronize()
-    torch.cuda._sleep(2 * BUSY_CYCLES)
+    idle = module.Event()
+    module.synchronize()
+    module._sleep(2 * BUSY_CYCLES)
     idle.record()
     outputs = rig.forward(rig.plan(first.batch), first.inputs)
     assert not idle.query()
@@ -161,20 +150,20 @@ def the_host_runs_ahead_of_a_busy_device(trial: Trial) -> None:
 @case(on_device=True)
 def after_orders_a_cut_row_across_streams(trial: Trial) -> None:
     """The first part's stream is held up, so the second finishes first unless it is ordered."""
-    rig = trial.open(*CACHED)
+    module, rig = device_module("_sleep"), trial.open(*CACHED)
     work = rig.prepare(Row(rig.sequence(5), 40))
-    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    streams = [module.Stream(), module.Stream()]
     entries: list[int] = []
 
     @contextlib.contextmanager
     def on_lane(lane: int) -> Iterator[None]:
-        with torch.cuda.stream(streams[lane]):
+        with module.stream(streams[lane]):
             if lane == 0 and entries:
-                torch.cuda._sleep(BUSY_CYCLES // 20)
+                module._sleep(BUSY_CYCLES // 20)
             entries.append(lane)
             yield
 
-    torch.cuda.synchronize()
+    module.synchronize()
     results = forward_split(rig, work, 2, on_lane=on_lane)
-    torch.cuda.synchronize()
+    module.synchronize()
     rig.verify(work, joined(results))

@@ -2,23 +2,48 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import TypeAlias
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import hal
+from hal.cache.storage import allocate_bytes
 
-from .memory import carve, poison, poisoned, sparse_pool
+from .memory import Sentinels, carve, poison, poisoned, sparse_pool
 
 Parts: TypeAlias = Mapping[str, hal.Part]
 Layouts: TypeAlias = Mapping[str, tuple[int, Parts]]  # by layer, with its pages or slots
 Caches: TypeAlias = dict[str, dict[str, Tensor]]
 Allocator: TypeAlias = Callable[[Layouts], Caches]
 
+_MOST_GUARDED = 1 << 30  # bytes
+
 
 def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
+
+
+def guarded_workspace(sentinels: Sentinels) -> AbstractContextManager[object]:
+    """Inside this context, a runtime that allocates its workspace gets sentinels around it."""
+    return mock.patch(
+        "hal.planning.planner.allocate_bytes",
+        lambda *request: sentinels.around(allocate_bytes(*request), "the workspace"),
+    )
+
+
+def guard_caches(runtime: hal.Runtime, readers: Collection[str], sentinels: Sentinels) -> None:
+    """Move the caches that hal allocated to between sentinels, unless they fill the device."""
+    if 0 < sum(size for _, size in runtime.regions()) <= _MOST_GUARDED:
+        runtime.bind(
+            {
+                layer: {name: sentinels.around(t, f"{layer}/{name}") for name, t in parts.items()}
+                for layer, parts in runtime.caches.items()
+                if layer not in readers
+            }
+        )
 
 
 class Interleaved:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,8 +10,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+import hal
+from hal.conformance.case import Declined
+
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
+_GUARD = 1024  # bytes; a multiple of every alignment that an allocator gives
+_WIDEST_GUARD = 1 << 16
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
@@ -29,12 +35,53 @@ def poisoned(shape: int | tuple[int, ...], dtype: torch.dtype, device: torch.dev
     return poison(torch.empty(shape, dtype=dtype, device=device))
 
 
+class Sentinels:
+    """Puts NaN on both sides of tensors: a stray read shows in results, and a write in `check`."""
+
+    def __init__(self) -> None:
+        # Guards keep their tensors alive, so a long run without a check forgets the oldest.
+        self._guards: deque[tuple[str, Tensor]] = deque(maxlen=512)
+
+    def around(self, tensor: Tensor, name: str) -> Tensor:
+        """A dense copy of the tensor, between sentinels as long as an entry of its first axis."""
+        width = min(tensor.nbytes // max(1, len(tensor)), _WIDEST_GUARD) if tensor.dim() else 0
+        width += _GUARD - width % _GUARD
+        memory = poisoned(tensor.nbytes + 2 * width, torch.uint8, tensor.device)
+        self._guards += [(f"before {name}", memory[:width]), (f"after {name}", memory[-width:])]
+        inner = memory[width:-width].view(tensor.dtype).view(tensor.shape)
+        as_bytes(inner).copy_(as_bytes(tensor.detach()))
+        return inner
+
+    def check(self, *others: "Sentinels") -> None:
+        """These and the others hold what they were filled with."""
+        guards = [guard for each in (self, *others) for guard in each._guards]
+        if guards and (device := guards[0][1].device).type != "cpu":
+            torch.get_device_module(device).synchronize(device)  # other streams fill some
+        if guards and torch.cat([guard for _, guard in guards]).min() != 0xFF:
+            broken = dict.fromkeys(place for place, guard in guards if guard.min() != 0xFF)
+            raise AssertionError(f"wrote outside a buffer: {', '.join(broken)}")
+
+
 class PoisonedAllocations(TorchFunctionMode):
-    """Inside this context, uninitialised floating-point tensors hold NaN instead of luck."""
+    """Inside this context, uninitialised floating-point tensors hold NaN instead of luck.
+
+    Those from `torch.empty`, as a call's output and LSE are, also get sentinels.
+    """
+
+    def __init__(self, sentinels: Sentinels, driver: hal.Driver) -> None:
+        super().__init__()
+        # In a capture nothing would fill the sentinels until the first replay.
+        self._sentinels, self._device = sentinels, None if driver.capturing() else driver.device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        return poison(result) if func in _ALLOCATORS and result.is_floating_point() else result
+        if func not in _ALLOCATORS or not result.is_floating_point():
+            return result
+        poison(result)
+        plain = func is torch.empty and result.numel() and result.is_contiguous()
+        if plain and result.device == self._device:
+            return self._sentinels.around(result, f"a new {list(result.shape)} output or temporary")
+        return result
 
 
 class MemoryImage:
@@ -63,7 +110,10 @@ class MemoryImage:
 def sparse_pool(size: int, device: torch.device) -> Tensor:
     """`size` bytes, of which a CPU commits only the pages that are touched."""
     if device.type != "cpu":
-        return torch.empty(size, dtype=torch.uint8, device=device)
+        try:
+            return torch.empty(size, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise Declined(f"the device lacks the {size >> 30} GiB that it needs") from None
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     return torch.frombuffer(mmap.mmap(-1, size, flags=flags), dtype=torch.uint8)
 

@@ -6,14 +6,15 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import hal
 
-from .allocators import Allocator, Layouts
+from .allocators import Allocator, Layouts, guard_caches, guarded_workspace
 from .catalogue import LIMITS
 from .compare import assert_close, assert_same_bits
 from .layers import Arguments, Layer, Result, Tokens
-from .memory import MemoryImage, PoisonedAllocations, poison
+from .memory import MemoryImage, PoisonedAllocations, Sentinels, poison
 from .sequences import Pool, Row, Sequence, by_group, describe
 from .work import Work
 
@@ -32,10 +33,10 @@ def _moved(arguments: Arguments, *target: Any) -> Arguments:
 
 
 class Rig:
-    """A runtime whose free memory holds NaN. Other keywords go to `driver.open`.
+    """A runtime whose free memory holds NaN, as do sentinels around its buffers.
 
-    With `allocate` the engine owns the caches: it is called with {layer: (count, parts)} and
-    returns what to bind. References are computed on `home`.
+    Other keywords go to `driver.open`. With `allocate` the engine owns the caches: it is called
+    with {layer: (count, parts)} and returns what to bind. References are computed on `home`.
     """
 
     def __init__(
@@ -54,15 +55,20 @@ class Rig:
         self.shared = open.get("shared", {})
         sizes = {"num_pages": open.pop("num_pages", 48), "num_slots": open.pop("num_slots", 16)}
         specs = {name: layer.spec for name, layer in layers.items()}
-        self.runtime = driver.open(
-            specs, limits, dtype=dtype, **open, **({} if allocate else sizes)
-        )
+        self._lasting, self._passing = Sentinels(), Sentinels()  # the latter until the next check
+        with guarded_workspace(self._lasting):
+            self.runtime = driver.open(
+                specs, limits, dtype=dtype, **open, **({} if allocate else sizes)
+            )
         self.pools = self._pools(open.get("cache_groups"), **sizes)
         if allocate:
             self.runtime.bind(allocate(self.layouts()))
+        elif "align" not in open:
+            guard_caches(self.runtime, self.shared, self._lasting)
         self.fill_caches(poison)
         self._seeds = itertools.count()
         self.restate: Callable[[hal.Batch], hal.Batch] = lambda batch: batch  # in another form
+        self.on_step: Callable[[tuple[Row, ...], int], None] = lambda rows, spare: None
         self.parameters: dict[str, Arguments] = {}
         self.home_parameters: dict[str, Arguments] = {}
         self.draw_parameters(dtype)
@@ -104,7 +110,13 @@ class Rig:
 
     def set_parameters(self, name: str, **values: Any) -> None:
         self.home_parameters.setdefault(name, {}).update(_moved(values, self.home))
-        self.parameters.setdefault(name, {}).update(_moved(values, self.device))
+        self.parameters.setdefault(name, {}).update(self._guarded(values, self._lasting))
+
+    def _guarded(self, arguments: Arguments, sentinels: Sentinels) -> Arguments:
+        return {
+            key: sentinels.around(x.to(self.device), key) if isinstance(x, Tensor) else x
+            for key, x in arguments.items()
+        }
 
     def draw_parameters(self, dtype: torch.dtype) -> None:
         """Give every layer its parameters, the same in every rig, in this type."""
@@ -149,6 +161,7 @@ class Rig:
 
     def prepare(self, *rows: Row, spare: int = 0, edit: Edit | None = None) -> Work:
         """Draw the rows' tokens, followed by `spare` tokens of NaN. `edit` may alter a row's."""
+        self.on_step(rows, spare)
         pieces = []
         owned: dict[str, list[int]] = {name: [] for name in self.layers}
         for row in (row for row in rows if row.new):
@@ -166,13 +179,12 @@ class Rig:
         pieces.append(self._draw(Row(Sequence(0, ()), spare)))
         inputs = {
             name: {
-                argument: torch.cat(
-                    [*(piece[name][argument] for piece in pieces[:-1]), poison(tail)]
-                ).to(self.device)
+                argument: torch.cat([*(x[name][argument] for x in pieces[:-1]), poison(tail)])
                 for argument, tail in tails.items()
             }
             for name, tails in pieces[-1].items()
         }
+        inputs = {name: self._guarded(tokens, self._passing) for name, tokens in inputs.items()}
         histories = [row.sequence.history for row in rows]
         batch = self.restate(describe(rows, self.pools))
         return Work(rows, batch, inputs, histories, MemoryImage(self.runtime.caches), owned)
@@ -188,7 +200,7 @@ class Rig:
         """(output, LSE or None) of one layer."""
         cached = {"k": None, "v": None} if name in self.shared else {}
         arguments = inputs | self.parameters[name] | cached | overrides
-        with PoisonedAllocations():
+        with PoisonedAllocations(self._passing, self.driver):
             return self.layers[name].call(step, name, arguments, lse)
 
     def forward(
@@ -205,17 +217,17 @@ class Rig:
     ) -> list[dict[str, Any]]:
         """Run and check one step. Returns each row's {layer: (output, LSE)}."""
         work = self.prepare(*rows, spare=spare, edit=edit)
-        originals = {
-            name: {argument: tensor.clone() for argument, tensor in inputs.items()}
-            for name, inputs in work.inputs.items()
-        }
+        given = {name: work.inputs[name] | self.parameters[name] for name in self.layers}
+        originals = tree_map_only(Tensor, torch.clone, given)
         outputs = self.forward(self.plan(work.batch, **plan), work.inputs, lse)
-        assert_same_bits(work.inputs, originals, "inputs after the call")
+        assert_same_bits(given, originals, "inputs after the call")
         return self.verify(work, outputs)
 
     def verify(self, work: Work, outputs: Mapping[str, Result]) -> list[dict[str, Any]]:
         """Check a step that has run, and close the books on it."""
         self.check_outputs(work, outputs)
+        self._lasting.check(self._passing)
+        self._passing = Sentinels()
         stray = work.image.changes(work.owned)
         assert not stray, f"changed memory that no row owns: {stray}\n{work.batch}"
         for row in (row for row in work.rows if row.new):

@@ -1,0 +1,140 @@
+"""Choosing cases, and running them on parallel workers."""
+
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+
+import hal
+from hal.conformance.case import DTYPES, Case, all_cases
+from hal.conformance.examiner import Examiner
+from hal.conformance.report import Report, Result
+from hal.conformance.trace import Task
+
+MOST_WORKERS = 16
+CASES_A_WORKER = 8  # fewer do not pay for its start
+OWN_KERNEL = "kernel_choice/the_driver_has_a_kernel_of_its_own"
+
+
+def choose(only: Sequence[str], quick: bool, one_dtype: bool) -> list[Task]:
+    """A pattern matches an id as a glob, or is a part of it. "@kernel" after it names a kernel."""
+
+    def kept(case: Case) -> bool:
+        first = case.dtype in (None, next(iter(DTYPES))) or case.traits.every_dtype
+        return (first or not one_dtype) and not (quick and case.traits.slow)
+
+    names = [name for name, case in all_cases().items() if kept(case)]
+    tasks: dict[Task, None] = {}
+    for given in only or ["*"]:
+        pattern, _, kernel = given.partition("@")
+        found = [name for name in names if fnmatchcase(name, f"*{pattern}*")]
+        if any(c in pattern for c in "*?[") or pattern in names:
+            found = [name for name in found if fnmatchcase(name, pattern)]
+        if not found:
+            files = sorted({name.partition("/")[0] for name in names})
+            narrowed = " of this shorter run" if len(names) < len(all_cases()) else ""
+            raise hal.HalError(f"no case{narrowed} matches {given!r:.200}; ids start with {files}")
+        tasks.update(dict.fromkeys(Task(name, kernel or None) for name in found))
+    return list(tasks)
+
+
+def default_workers(tasks: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, MOST_WORKERS, tasks // CASES_A_WORKER))
+
+
+class Agenda:
+    """Hands out tasks so that a worker keeps to one layer and dtype, and compiles for it alone."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        lots: dict[object, deque[Task]] = {}
+        # Those that take longest go first, each in a lot of its own.
+        for task in sorted(tasks, key=lambda task: not all_cases()[task.case].traits.fresh):
+            case = all_cases()[task.case]
+            key = task if case.traits.fresh else (case.arguments.get("name"), case.dtype)
+            lots.setdefault(key, deque()).append(task)
+        self._untouched, self._all = deque(lots.values()), list(lots.values())
+        self._lock = threading.Lock()
+
+    def take(self, lot: deque[Task]) -> tuple[Task | None, deque[Task]]:
+        """The next task for a worker that is on this lot, and the lot that it is then on."""
+        with self._lock:
+            if not lot:
+                lot = self._untouched.popleft() if self._untouched else max(self._all, key=len)
+            return lot.popleft() if lot else None, lot
+
+
+def run(
+    first: Examiner,
+    tasks: Sequence[Task],
+    workers: int,
+    report: Report,
+    on_result: Callable[[Result], None],
+    on_task: Callable[[], None],
+) -> None:
+    """Fill the report. If this is interrupted, it holds the cases that had ended."""
+    exam, began = first.exam, time.monotonic()
+    others = [Examiner(exam) for _ in range(workers - 1)]
+
+    def keep(result: Result | None) -> None:
+        if result is None:
+            on_task()
+        else:
+            report.cases.append(result)
+            on_result(result)
+
+    try:
+        if workers:
+            _in_parallel([first, *others], Agenda(tasks), keep)
+        for task in () if workers else tasks:
+            for result in (*first.examine(task), None):
+                keep(result)
+        own = any(not use.fallback for result in report.cases for use in result.kernels)
+        if not own and Task(OWN_KERNEL) not in tasks:  # no choice of cases lets such a driver pass
+            for result in first.examine(Task(OWN_KERNEL)):
+                if result.outcome == "failed":
+                    keep(result)
+        report.complete = True
+    finally:
+        for examiner in first, *others:
+            examiner.worker.close()
+        order = {name: index for index, name in enumerate(all_cases())}
+        report.cases.sort(key=lambda result: (order[result.id.partition("@")[0]], result.id))
+        report.seconds = time.monotonic() - began
+
+
+def _in_parallel(
+    examiners: Sequence[Examiner], agenda: Agenda, keep: Callable[[Result | None], None]
+) -> None:
+    inbox: queue.SimpleQueue[Result | Exception | Examiner | None] = queue.SimpleQueue()
+    stopped = threading.Event()
+
+    def work(examiner: Examiner) -> None:
+        try:
+            task, lot = agenda.take(deque())
+            while task and not stopped.is_set():
+                for result in examiner.examine(task):
+                    inbox.put(result)
+                inbox.put(None)
+                task, lot = agenda.take(lot)
+            inbox.put(examiner)
+        except Exception as error:
+            inbox.put(error)
+
+    for examiner in examiners:
+        threading.Thread(target=work, args=[examiner], daemon=True).start()
+    working = set(examiners)
+    try:
+        while working:
+            message = inbox.get()
+            if isinstance(message, Exception):
+                raise message
+            if isinstance(message, Examiner):
+                working.remove(message)
+            else:
+                keep(message)
+    finally:
+        stopped.set()

@@ -1,0 +1,31 @@
+"""The kit under pytest."""
+
+import atexit
+from collections.abc import Callable
+
+import pytest
+
+from hal.conformance.examiner import Exam, Examiner
+from hal.conformance.run import choose
+from hal.conformance.trace import Task
+from hal.conformance.worker import Patience, Target
+
+
+def as_test(target: Target, quick: bool, one_dtype: bool) -> Callable[..., None]:
+    tasks = choose((), quick, one_dtype)
+    examiner = Examiner(Exam(target, Patience(None), one_dtype))
+
+    @pytest.mark.parametrize("case", tasks, ids=[task.id for task in tasks])
+    def test(case: Task, record_property: Callable[[str, object], None]) -> None:
+        examiner.worker.facts()
+        atexit.unregister(examiner.worker.close)
+        atexit.register(examiner.worker.close)  # after multiprocessing's, which waits for workers
+        results = list(examiner.examine(case))
+        record_property("kernels", sorted({use.name for r in results for use in r.kernels}))
+        record_property("fallback", any(result.fallback for result in results))
+        if failures := [r.failure(details=True) for r in results if r.outcome == "failed"]:
+            pytest.fail("\n".join(failures), pytrace=False)
+        if all(result.outcome == "declined" for result in results):
+            pytest.skip(str(results[0].reason))
+
+    return test
