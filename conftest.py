@@ -17,7 +17,6 @@ import hal  # noqa: E402
 DTYPES = ["float32", "bfloat16", "float16"]
 # The contract's plain layers that a driver has no kernels of its own for.
 LEFT_TO_TORCH = {"ascend": ("window", "conv", "mamba2", "mamba2-odd", "linear", "delta")}
-LEFT_TO_TORCH |= dict.fromkeys(("cuda", "rocm"), ("delta",))
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,7 @@ from hal.plugins import Kernel
 
 from .attention import TritonAbsorbed, TritonAttention, TritonRagged
 from .conv import TritonConv
+from .delta import TritonDeltaDecode, TritonDeltaPrefill
 from .merge import TritonMerge
 from .pages import TritonGather, TritonWrite
 from .scan_decode import TritonScanDecode
@@ -21,6 +22,8 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonConv,
     TritonScanPrefill,
     TritonScanDecode,
+    TritonDeltaPrefill,
+    TritonDeltaDecode,
 )
 
 __all__ = ["KERNELS"]

@@ -20,7 +20,7 @@ COLUMNS = tl.constexpr(len(Column))
 START, NEW, PAST, PACKED, DRAFTS, SLOT, SOURCE, KEYS = (tl.constexpr(int(c)) for c in Column)
 
 
-def _interpreted_steps(*bounds: Any) -> range:
+def _interpreted_steps(*bounds: Any, **_for_the_compiler: Any) -> range:
     """Triton 3.6 cannot take a loaded value as a loop's bound under NumPy 2.4 or newer."""
     return range(*(b.handle.data.item() if isinstance(b, tl.tensor) else int(b) for b in bounds))
 

@@ -128,12 +128,15 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
 
     signature = dict(zip(kernel.arg_names, names(types, ())))
     name = machine.architecture
+    options = {"num_warps": constants.warps, "num_stages": constants.stages}
+    if machine.nvidia and getattr(constants, "registers", None):
+        options["maxnreg"] = constants.registers
     compiled = triton.compile(
         ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
         target=GPUTarget("cuda", int(name[3:]), 32)
         if machine.nvidia
         else GPUTarget("hip", name, 64),
-        options={"num_warps": constants.warps, "num_stages": constants.stages},
+        options=options,
     )
     if compiled.metadata.shared > machine.shared:
         raise hal.HalError(

@@ -114,8 +114,16 @@ def store_checkpoint(
     tl.debug_barrier()  # every warp has read the old one
     tile, exists = state_tile(parts[0], slot, head, first + tl.arange(0, state.shape[0]), S)
     tl.store(tile, narrow(state, parts[0][0].dtype.element_ty), exists)
+    store_position(parts, slot, head, first, position, state.shape[0], S)
+
+
+@inline
+def store_position(
+    parts: Args, slot: tl.tensor, head: tl.tensor, first: tl.tensor, position: tl.tensor,
+    values: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
     if not S.bare:
-        cell = first // POSITION_TILE + tl.arange(0, state.shape[0] // POSITION_TILE)
+        cell = first // POSITION_TILE + tl.arange(0, values // POSITION_TILE)
         tl.store(at_head(parts[1], slot, head) + cell, position, cell * POSITION_TILE < S.values)
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from hal import GatedDelta
 from hal.plugins import ScanShape
 
 from ..machine import Machine
@@ -135,3 +136,53 @@ def scan_decode(
     else:
         found = DecodeTiles(64, 16, 2 if single else 1)
     return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers
+
+
+def delta_prefill(
+    machine: Machine, spec: GatedDelta, dtype: torch.dtype, few: bool
+) -> PrefillTiles:
+    """`few` is as for the scans."""
+    keys = spec.key_dim
+    if not _has_matrix_unit(machine, dtype):
+        return PrefillTiles(32, 16, 4, 1)
+    if dtype == torch.float16:
+        return PrefillTiles(64 if keys <= 128 else 32, 16, 4, 2)
+    stages = 3 if machine.nvidia else 2
+    if keys > 128:
+        return PrefillTiles(64, 16, 4, stages)
+    if few and machine.architecture == "sm_90" and keys % 8 == 0 and spec.value_dim % 8 == 0:
+        return PrefillTiles(64, 32 if spec.per_channel else 64, 4, 3, descriptors=True)
+    return PrefillTiles(64, 32, 4, stages)
+
+
+class PrepareTiles(NamedTuple):
+    warps: int
+    registers: int | None = None  # a thread's most, so that more programs fit a processor
+
+
+def delta_prepare(spec: GatedDelta, dtype: torch.dtype, chunk: int) -> PrepareTiles:
+    """Chained products give each warp 16 tokens, so more warps would only repeat the work."""
+    if dtype != torch.bfloat16 or spec.key_dim > 128:
+        return PrepareTiles(4)
+    return PrepareTiles(chunk // 16, 168 if chunk == 32 and not spec.per_channel else None)
+
+
+class RingTiles(NamedTuple):
+    value_block: int
+    block: int  # keys at a time
+    warps: int
+    stages: int
+    registers: int | None = None
+
+
+def delta_decode(machine: Machine, dtype: torch.dtype, ring: int) -> RingTiles:
+    """Four programs to a processor, so that some load while the others solve."""
+    if dtype == torch.bfloat16 and machine.nvidia and ring == 16:
+        return RingTiles(128, 16, 4, 5, 128)
+    return RingTiles(
+        64 if ring <= 32 else 32, 16, 4 if ring <= 32 else 8, 3 if machine.nvidia else 1
+    )
+
+
+def delta_probe(ring: int) -> RingTiles:
+    return RingTiles(16, 2048 // ring, 4, 1)
