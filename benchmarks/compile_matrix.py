@@ -29,8 +29,11 @@ from hal_drivers.triton_kernels import program
 import hal
 
 BF16 = torch.bfloat16
-TILE_FIELDS = ("pairs", "chunk", "block", "run", "warps", "stages", "descriptors")
-PATH_FIELDS = ("short", "single", "latent", "quantised", "selective", "wide", "precision", "gated")
+TILE_FIELDS = ("pairs", "chunk", "block", "run", "warps", "stages", "descriptors", "registers")
+PATH_FIELDS = (
+    *("short", "single", "latent", "quantised", "selective", "per_channel"),
+    *("wide", "precision", "gated"),
+)
 Case = tuple[hal.Spec, torch.dtype, int]  # with its drafts
 Job = tuple[Any, ...]
 
@@ -41,6 +44,7 @@ def models(machine: Machine) -> Iterator[Case]:
     yield hal.CausalConv(10240, 4), BF16, 3
     yield hal.Mamba2(2, 64, 128, 1), BF16, 3
     yield hal.LinearAttention(2, 128, 128), BF16, 3
+    yield hal.GatedDelta(2, 1, 128, 128), BF16, 3
 
 
 def grid(machine: Machine) -> Iterator[Case]:
@@ -58,6 +62,8 @@ def grid(machine: Machine) -> Iterator[Case]:
     for keys, drafts, dtype in product((64, 128, 256), (3, 7, 31), dtypes):
         yield hal.Mamba2(2, 128, keys, 1), dtype, drafts
         yield hal.LinearAttention(1, keys, 128), dtype, drafts
+        for per_channel in (False, True) if keys > 64 else ():
+            yield hal.GatedDelta(2, 1, keys, 128, per_channel), dtype, drafts
 
 
 def jobs_for(target: str, cases: Any) -> dict[str, Job]:
@@ -71,7 +77,7 @@ def jobs_for(target: str, cases: Any) -> dict[str, Job]:
             return  # the gated form is this one and more
         fields = [*TILE_FIELDS, *PATH_FIELDS, "keys" if "pairs" in own else "value_block"]
         tile = [f"{name}={own[name]}" for name in fields if own.get(name)]
-        if "single" in own:  # where `short` counts drafts
+        if "ring" in own and "short" in own:  # where `short` counts drafts
             tile.remove(f"short={own['short']}")
         pointee = types[0][0] if isinstance(types[0][0], str) else types[0][0].name
         found[" ".join([kernel.__name__, pointee[1:], *tile]).replace("=True", "")] = job
