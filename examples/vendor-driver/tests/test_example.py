@@ -1,0 +1,3 @@
+import hal.conformance
+
+test_conformance = hal.conformance.suite("example")
