@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -20,3 +21,24 @@ def python(tmp_path):
         return done.stdout if ok else done.stderr
 
     return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Adds a plugin, as a vendor's package would be. Returns its folder."""
+    modules = []
+
+    def add(name, source, attribute="", point=None):
+        module, folder = f"toy_{name}", tmp_path / name
+        info = folder / f"{module}-1.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[hal]\n{point or name} = {module}{attribute}\n")
+        (folder / f"{module}.py").write_text(textwrap.dedent(source))
+        monkeypatch.syspath_prepend(folder)
+        modules.append(module)
+        return folder
+
+    yield add
+    for module in modules:
+        sys.modules.pop(module, None)

@@ -59,7 +59,6 @@ def conformance(
     exam = Exam(Target(driver, device, preload), Patience(timeout), one_dtype)
     first = Examiner(exam, isolated=count > 0)
     options = {"quick": quick, "one_dtype": one_dtype, "only": only or [], "preload": preload}
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the report is written
     try:
         facts = first.worker.facts()
         for name in {task.kernel for task in tasks} - {None, *facts["kernels"]}:
@@ -76,11 +75,13 @@ def conformance(
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     log = Console(stderr=True)
     shown = log.is_terminal and count > 0 and Console().is_terminal
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it still reports
     try:
         with Progress(*columns, console=log, transient=True, disable=not shown) as progress:
             bar = progress.add_task("cases", total=len(tasks))
             run(first, tasks, count, report, on_result, lambda: progress.advance(bar))
     finally:
+        signal.signal(signal.SIGTERM, before)
         print(printable(report.summary()), flush=True)
         for path, form in (json, report.as_json), (junit, report.as_junit):
             if path:

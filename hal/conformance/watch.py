@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from unittest import mock
 
@@ -17,6 +17,7 @@ from hal.plugins.choice import COMPOSED, Chooser
 from hal.plugins.discovery import offered_kernels
 
 Tell = Callable[[Event], None]
+_offered = lru_cache(maxsize=1)(offered_kernels)  # finding plugins takes longer than most cases
 
 
 class Refused(Declined):
@@ -27,7 +28,7 @@ def labels(driver: hal.Driver) -> dict[type[Kernel[Any]], str]:
     """The driver's kernels by name. A name that is repeated gets a number."""
     seen: Counter[str] = Counter()
     found = {}
-    for kernel in dict.fromkeys([*offered_kernels(driver), *driver.kernels(), *driver.fallbacks()]):
+    for kernel in dict.fromkeys([*_offered(driver), *driver.kernels(), *driver.fallbacks()]):
         seen[kernel.name] += 1
         found[kernel] = kernel.name + (f"-{seen[kernel.name]}" if seen[kernel.name] > 1 else "")
     return found
@@ -42,8 +43,9 @@ class Watch:
 
     @contextlib.contextmanager
     def runtimes(self) -> Iterator[None]:
-        with mock.patch.multiple(
-            "hal.runtime", Runtime=self._open, Chooser=partial(_Chooser, self)
+        with (
+            mock.patch.multiple("hal.runtime", Runtime=self._open, Chooser=partial(_Chooser, self)),
+            mock.patch("hal.plugins.choice.offered_kernels", _offered),
         ):
             yield
 

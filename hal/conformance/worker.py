@@ -123,7 +123,12 @@ class Worker:
         return self._facts
 
     def run(self, task: Task) -> Trace:
-        if self._used and all_cases()[task.case].traits.fresh:
+        traits = all_cases()[task.case].traits
+        if (
+            self._used
+            and traits.fresh
+            and not (traits.on_device and self._facts["device"] == "cpu")
+        ):
             self._stop()
         trace = Trace()
         try:

@@ -55,7 +55,7 @@ def withdrawn_tokens_leave_no_trace(rig: Rig, name: str, new: int) -> None:
     assert_same_bits(after_rollback(1), after_rollback(-2))
 
 
-@case()
+@case(slow=True)
 @each("name", STATEFUL)
 @each("drafts", [0, 3, 15])
 def a_long_decode_wraps_the_ring(trial: Trial, name: str, drafts: int) -> None:

@@ -1,0 +1,31 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from typer.testing import CliRunner
+
+from hal.cli import app
+
+
+@pytest.fixture
+def faults(install):
+    """The folder of the installed plugin."""
+    return install("faults", Path(__file__).with_name("faults.py").read_text())
+
+
+@pytest.fixture
+def conformance(faults, tmp_path):
+    """Runs the command, and returns its status, its text and its report."""
+
+    def run(driver, *only, flags=("--workers", "0")):
+        file = tmp_path / "report.json"
+        patterns = [word for pattern in only for word in ("--only", pattern)]
+        arguments = ["conformance", "--driver", driver, *patterns, *flags, "--json", file]
+        done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        report = json.loads(file.read_text())
+        failed = [case for case in report["cases"] if case["outcome"] == "failed"]
+        assert done.exit_code == (not report["passed"])
+        return SimpleNamespace(**report, text=done.stdout, failed=failed)
+
+    return run
