@@ -76,15 +76,19 @@ class Chooser:
             if isinstance(setup.spec, kernel.specs) and setup.role in kernel.roles
         ]
         forced = any(self._policy.forces(kernel.name) for kernel in made_for_it)
-        for kernel in made_for_it:
-            fallback, composed = kernel in self._fallbacks, kernel in COMPOSED
-            ruled_out = self._policy.objection(
-                kernel.name, fallback=fallback, composed=composed, rival=forced
+        objections = [
+            self._policy.objection(
+                k.name, fallback=k in self._fallbacks, composed=k in COMPOSED, rival=forced
             )
-            if reason := ruled_out or kernel.decline(setup):
+            for k in made_for_it
+        ]
+        for at, kernel in enumerate(made_for_it):
+            later = zip(made_for_it[at + 1 :], objections[at + 1 :])
+            setup = replace(setup, others=[other for other, objection in later if not objection])
+            if reason := objections[at] or kernel.decline(setup):
                 declined.append(f"{kernel.name} declined: {reason}")
                 continue
-            mark = " (fallback)" if fallback else ""
+            mark = " (fallback)" if kernel in self._fallbacks else ""
             notes.append(f"{indent}{job}: {kernel.name}{mark}")
             notes += [f"{indent}  {line}" for line in declined]
             built = kernel(setup)

@@ -32,6 +32,7 @@ class Setup(Generic[S]):
     device_lengths: bool  # a batch's `past`, pages and slots may be known only on the device
     context_chunk: int  # cached MLA tokens that are expanded at a time
     choose: Callable[[Spec, Role], "Kernel[Spec]"]  # the best kernel for a part of the job
+    others: Sequence[type["Kernel[Any]"]] = ()  # the later kernels that the user allows this job
 
 
 class Kernel(ABC, Generic[S]):
