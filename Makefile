@@ -4,8 +4,9 @@ INSTALLED := .venv/installed
 # Without CANN, torch_npu breaks `import torch`, so it gets an environment of its own.
 ASCEND := .venv-ascend
 VLLM := .venv-vllm
+VENDORS := .venv-vendors
 
-.PHONY: demo test test-rocm test-ascend test-vllm compile-matrix format
+.PHONY: demo test test-rocm test-ascend test-vllm test-vendors compile-matrix format
 
 demo: $(INSTALLED)
 	$(BIN)/hal generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
@@ -27,6 +28,9 @@ test-ascend: $(ASCEND)/installed
 # Without bytecode, each of the many processes would compile vLLM again.
 test-vllm: $(VLLM)/installed
 	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
+
+test-vendors: $(VENDORS)/installed
+	$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
 
 compile-matrix: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py
@@ -50,4 +54,12 @@ $(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py
 $(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python tests/vllm_plugin/install.py
+	touch $@
+
+# FlashInfer's Python, without the gigabytes of CUDA libraries that it requires.
+$(VENDORS)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENDORS)
+	$(VENDORS)/bin/pip install --quiet --editable '.[triton]' torch==2.13.0 pytest \
+		apache-tvm-ffi click einops ninja nvidia-ml-py requests tabulate tqdm
+	$(VENDORS)/bin/pip install --quiet --no-deps flashinfer-python==0.7.8
 	touch $@

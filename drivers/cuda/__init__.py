@@ -1,15 +1,17 @@
 """The `cuda` driver, for NVIDIA GPUs. Emulated, it takes Hopper's tiles."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import hal
-from hal.plugins import hookimpl
+from hal.plugins import Kernel, hookimpl
 
 from ..gpu import TritonDriver
 from ..machine import Machine
+from .ranking import ranked
 
 LEAST_CAPABILITY = 80  # bfloat16 matrix units
 
@@ -32,6 +34,9 @@ class CudaDriver(TritonDriver):
         if not torch.version.cuda:
             return f"torch {torch.__version__} was built without CUDA"
         return super().unavailable()
+
+    def kernels(self) -> Sequence[type[Kernel[Any]]]:
+        return ranked(self._machine.architecture, super().kernels())
 
     def _describe(self, properties: Any) -> Machine:
         if properties is None:

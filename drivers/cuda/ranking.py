@@ -1,0 +1,33 @@
+"""Where the libraries' kernels rank, against our Triton kernels and among themselves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hal.plugins import Kernel
+
+from .fa3 import Fa3Absorbed, Fa3Decode, Fa3Prefill, Fa3Ragged
+from .flashinfer_paged import FlashInferAbsorbed, FlashInferDecode, FlashInferPrefill
+from .flashinfer_ragged import FlashInferContext, FlashInferRagged
+from .trtllm import TrtllmRagged
+
+BLACKWELL = "sm_100", "sm_103", "sm_107"
+
+# Best first, each with the architectures on which it also goes before our Triton kernels. Name one
+# only where tests/vendors has passed on such a device, and the kernel is the faster.
+RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
+    TrtllmRagged: BLACKWELL,
+    FlashInferContext: (),
+    Fa3Ragged: (),
+    FlashInferRagged: (),
+    Fa3Prefill: (),
+    FlashInferPrefill: (),
+    Fa3Decode: (),
+    FlashInferDecode: (),
+    FlashInferAbsorbed: (),
+    Fa3Absorbed: (),
+}
+
+
+def ranked(architecture: str, own: Sequence[type[Kernel[Any]]]) -> list[type[Kernel[Any]]]:
+    ahead = [kernel for kernel, leads in RANKING.items() if architecture in leads]
+    return [*ahead, *own, *(kernel for kernel in RANKING if kernel not in ahead)]

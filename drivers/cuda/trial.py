@@ -1,0 +1,112 @@
+"""A few small steps on a library's kernel, before `open` accepts it.
+
+They make the library compile and load what it needs, and show what no version number does: a build
+without some feature, a missing compiler, or results that differ from the plain-torch kernels'.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import QUANTISED, Kernel, Setup
+
+LAYER = "trial"
+LIMITS = hal.Limits(rows=2, tokens=192, context=192, drafts=1)
+STEPS = ([0, 0], [140, 21]), ([140, 21], [1, 1]), ([141, 22], [2, 1]), ([143, 23], [3, 40])
+RAGGED_STEP = hal.Batch([0, 0], [70, 9], keys=[150, 9])
+WINDOW = 37  # short enough to hide some of these steps' keys
+TOLERANCE = 0.05  # relative for a token's output, absolute for an LSE: far above rounding
+PATIENCE = 2.0  # seconds before the user is told
+
+_log = logging.getLogger(__name__)
+_trying = ContextVar("trying", default=False)
+_passed: WeakKeyDictionary[hal.Driver, set[tuple[Any, ...]]] = WeakKeyDictionary()
+
+
+def failure(kernel: type[Kernel[Any]], setup: Setup[Any]) -> str | None:
+    job = kernel, setup.spec, setup.dtype, setup.page_size
+    passed = _passed.setdefault(setup.driver, set())
+    if _trying.get() or job in passed:
+        return None
+    token = _trying.set(True)
+    try:
+        with _announced(kernel.name, setup.spec):
+            found = _results(setup, [f"+{kernel.name}", "torch-*"])
+        expected = _results(setup, ["torch-*"])
+    except Exception as error:  # a library raises what it likes
+        return f"its trial raised {type(error).__name__}: {' '.join(str(error).split()):.400}"
+    finally:
+        _trying.reset(token)
+    for (out, lse), (want, want_lse) in zip(found, expected):
+        error_of_out = (out - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
+        for name, errors in ("output", error_of_out), ("LSE", (lse - want_lse).abs()):
+            if not (worst := float(errors.max())) <= TOLERANCE:
+                return f"in a trial its {name} was off by {worst:.2g}"
+    passed.add(job)
+    return None
+
+
+@contextmanager
+def _announced(name: str, spec: hal.Spec) -> Iterator[None]:
+    message = "Preparing %s for %s. Its library may compile for minutes, and keeps the result."
+    timer = threading.Timer(PATIENCE, _log.warning, (message, name, spec))
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _results(setup: Setup[Any], kernels: list[str]) -> list[tuple[Tensor, Tensor]]:
+    """(output, LSE) of each step. What the steps do not own holds NaN."""
+    spec, generator = setup.spec, torch.Generator().manual_seed(0)
+    if isinstance(spec, hal.Attention) and spec.window:
+        spec = replace(spec, window=min(spec.window, WINDOW))
+
+    def normal(*shape: int, scale: float = 1.0) -> Tensor:
+        drawn = torch.randn(shape, generator=generator, device="cpu") * scale
+        return drawn.to(setup.driver.device, setup.dtype)
+
+    def queries(tokens: int, width: int) -> Tensor:
+        return normal(tokens, spec.heads, width, scale=width**-0.5 / spec.softmax_scale)
+
+    options: dict[str, Any] = {"dtype": setup.dtype, "kernels": kernels, "fallbacks": True}
+    if isinstance(spec, hal.RaggedAttention):
+        step = setup.driver.open({LAYER: spec}, LIMITS, **options).plan(RAGGED_STEP)
+        k, v = (normal(160, spec.kv_heads, width) for width in (spec.head_dim, spec.out_dim))
+        k[-1] = v[-1] = torch.nan
+        out, lse = step.ragged_attention(LAYER, queries(79, spec.head_dim), k, v, return_lse=True)
+        return [(out.float(), lse)]
+
+    pages = 2 * -(-LIMITS.context // setup.page_size)
+    options |= {"page_size": setup.page_size, "num_pages": pages, "context_chunk": LIMITS.context}
+    runtime = setup.driver.open({LAYER: spec}, LIMITS, **options)
+    for part in runtime.caches[LAYER].values():
+        part.view(torch.uint8).fill_(0xFF)
+    tables, results = [range(1, pages, 2), range(0, pages, 2)], []
+    for past, new in STEPS:
+        step, tokens = runtime.plan(hal.Batch(past, new, tables)), sum(new)
+        if isinstance(spec, hal.LatentAttention):
+            rank = spec.latent_dim
+            q = queries(tokens, spec.nope_dim), queries(tokens, spec.rope_dim)
+            kv = normal(tokens, rank), normal(tokens, spec.rope_dim)
+            up = (normal(spec.heads, n, rank) / rank**0.5 for n in (spec.nope_dim, spec.value_dim))
+            out, lse = step.latent_attention(LAYER, *q, *kv, *up, return_lse=True)
+        else:
+            k, v = (normal(tokens, spec.kv_heads, width) for width in (spec.head_dim, spec.out_dim))
+            more: dict[str, Any] = {"sinks": normal(spec.heads) if spec.sinks else None}
+            if spec.cache_dtype in QUANTISED:
+                more |= {"k_scale": 0.5, "v_scale": 0.25}
+            q_all = queries(tokens, spec.head_dim)
+            out, lse = step.attention(LAYER, q_all, k, v, **more, return_lse=True)
+        results.append((out.float(), lse))
+    return results

@@ -1,0 +1,39 @@
+"""The contract's layers at sizes that the libraries serve, and which library must serve what."""
+
+from dataclasses import replace
+
+import torch
+
+import hal
+from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.layers import Latent, Paged
+
+_PLAIN = MODEL_SIZED["attention"].spec
+LAYERS = MODEL_SIZED | {
+    "window": Paged(hal.Attention(2, 1, 128, window=7, soft_cap=2.0, sinks=True)),
+    "attention-fp8": Paged(replace(_PLAIN, cache_dtype=torch.float8_e4m3fn), 0.75, 0.125),
+    "mla-expand": Latent(hal.LatentAttention(2, 512, 192, 64, 256), expand=True),
+}
+SIZES = (64, 64), (128, 128), (256, 256), (192, 128)
+
+
+def documented(subject, setup, cache):
+    """Whether docs/cuda.md gives the library this job, stated apart from the driver's checks."""
+    spec, ragged = setup.spec, isinstance(setup.spec, hal.RaggedAttention)
+    if setup.dtype == torch.float32 or (subject.library == "trtllm" and not ragged):
+        return False
+    if any(stride % 16 for part in cache.values() for stride in part.stride()[:-1]):
+        return False
+    stored = {part.dtype for part in cache.values()} - {setup.dtype}
+    if subject.library == "flashinfer" and not ragged:
+        if setup.device_lengths:
+            return False
+        if isinstance(spec, hal.Attention) and spec.head_dim % 128 == 0:
+            stored -= {torch.float8_e5m2, subject.architecture == "sm_90" and torch.float8_e4m3fn}
+    if isinstance(spec, hal.LatentAttention):
+        return not stored and (spec.latent_dim, spec.rope_dim) == (512, 64)
+    sizes = spec.head_dim, spec.out_dim
+    if subject.library == "trtllm":
+        return sizes in SIZES[2:]
+    any_equal = subject.library == "fa3" and sizes[0] == sizes[1] and sizes[0] % 8 == 0
+    return not stored and (any_equal or sizes in SIZES)

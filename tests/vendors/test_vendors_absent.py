@@ -1,0 +1,73 @@
+"""Without the libraries, and where they rank. These tests need none of them."""
+
+import sys
+
+import pytest
+import torch
+from hal_drivers.cuda import CudaDriver, fa3_operator, flashinfer_library
+from hal_drivers.cuda.ranking import RANKING
+from hal_drivers.machine import Machine
+
+import hal
+
+LIMITS = hal.Limits(rows=2, tokens=8, context=32)
+MLA_HEADS = hal.RaggedAttention(2, 2, 192, 128)
+
+
+def chip(architecture, pretend=False):
+    driver = CudaDriver(torch.device("cpu"))
+    driver._machine, driver._emulates_libraries = Machine.emulating(architecture), pretend
+    return driver
+
+
+def refusal(driver, kernel):
+    with pytest.raises(hal.HalError) as error:
+        driver.open({"layer": MLA_HEADS}, LIMITS, dtype=torch.bfloat16, kernels=[f"+{kernel}"])
+    return str(error.value)
+
+
+@pytest.fixture
+def absent(monkeypatch):
+    if hasattr(torch.ops._vllm_fa3_C, "fwd") or hasattr(torch.ops.flash_attn_3, "fwd"):
+        pytest.skip("this process has loaded FlashAttention-3")
+    for name in "flashinfer", "flash_attn_3", "vllm":
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setattr(fa3_operator, "load", fa3_operator.load.__wrapped__)
+    monkeypatch.setattr(flashinfer_library, "unusable", flashinfer_library.unusable.__wrapped__)
+
+
+@pytest.mark.parametrize(
+    "architecture, ahead", [("sm_80", []), ("sm_90", []), ("sm_100", ["trtllm-ragged"])]
+)
+def test_only_these_libraries_rank_before_triton(architecture, ahead):
+    kernels = chip(architecture).kernels()
+    first = next(at for at, kernel in enumerate(kernels) if kernel.name.startswith("triton"))
+    assert [kernel.name for kernel in kernels[:first]] == ahead
+    assert set(RANKING) < set(kernels)
+
+
+@pytest.mark.parametrize(
+    "architecture, kernel, reason",
+    [
+        ("sm_90", "fa3-ragged", "FlashAttention-3 is not installed"),
+        ("sm_90", "flashinfer-ragged", "FlashInfer is not installed"),
+        ("sm_100", "trtllm-ragged", "FlashInfer is not installed"),
+    ],
+)
+def test_forcing_a_missing_library_says_so(absent, architecture, kernel, reason):
+    assert f"{kernel} declined: {reason}" in refusal(chip(architecture, pretend=True), kernel)
+
+
+def test_an_emulated_driver_tries_no_library():
+    assert "fa3-ragged declined: it needs a GPU" in refusal(chip("sm_90"), "fa3-ragged")
+
+
+def test_a_build_that_does_not_load_is_named(absent, monkeypatch, tmp_path):
+    folder = tmp_path / "vllm" / "vllm_flash_attn"
+    folder.mkdir(parents=True)
+    (folder.parent / "__init__.py").write_text("raise SystemExit('vLLM was imported')")
+    (folder / "_vllm_fa3_C.abi3.so").write_bytes(b"no library")
+    monkeypatch.delitem(sys.modules, "vllm")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = refusal(chip("sm_90", pretend=True), "fa3-ragged")
+    assert "vLLM's build cannot be used" in found and "_vllm_fa3_C.abi3.so" in found
