@@ -12,12 +12,12 @@ check() {
 
 running=()
 for file in forks rows; do
-    for layer in mamba2 linear conv "attention or window" mla; do
+    for layer in mamba2 linear delta conv "attention or window" mla; do
         check "$file" "$layer" &
         running+=($!)
     done
 done
-for layer in mamba2 linear; do
+for layer in mamba2 linear delta; do
     check sizes "$layer and not shapes_near" &
     running+=($!)
 done

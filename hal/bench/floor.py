@@ -51,6 +51,10 @@ def cost(w: Workload) -> tuple[float, int]:
     if w.layer == "lightning":
         state = h * s["dim"] ** 2
         return 4 * t * state, 8 * t * h * s["dim"] + 8 * rows * state
+    if w.layer == "delta":
+        state = h * s["dim"] ** 2
+        token = 4 * (h + s["key_heads"]) * s["dim"] + 6 * h  # g is float32
+        return 6 * t * state, t * token + 8 * rows * state
 
     keys = sum(w.keys)
     pairs: float = sum(new * past for new, past in zip(w.new, w.past, strict=True))

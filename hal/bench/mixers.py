@@ -1,6 +1,7 @@
 """Each state layer's inputs, its call on a step, and its reference on sampled heads."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ LAYER = "layer"
 
 
 class Mixer(ABC):
-    spec: hal.Mamba2 | hal.LinearAttention | hal.CausalConv
+    spec: hal.Mamba2 | hal.LinearAttention | hal.GatedDelta | hal.CausalConv
     tokens: list[Tensor]  # the inputs with a row per token; the first has the output's shape
     state_shape: tuple[int, ...]
     heads: Tensor  # the sampled ones
@@ -102,6 +103,38 @@ class Lightning(Mixer):
         return self.spec.reference(q, k, v, self.slopes[self.heads], state=state)
 
 
+class Delta(Mixer):
+    spec: hal.GatedDelta
+
+    def __init__(self, w: Workload, draw: Draw, state_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(draw)
+        h, key_heads, d, t = w.shape["heads"], w.shape["key_heads"], w.shape["dim"], sum(w.new)
+        self.spec = hal.GatedDelta(h, key_heads, d, d, state_dtype=state_dtype)
+        self.state_shape = (h, d, d)
+        v, q, k = (draw.normal(t, heads, d) for heads in (h, key_heads, key_heads))
+        self.tokens = [v, q, k, -draw.uniform(t, h) / 10, draw.normal(t, h).sigmoid()]
+        self.heads = self._sample_heads(-self.tokens[3].mean(0))
+        self.groups = self.heads // (h // key_heads)
+
+    def redraw(self) -> None:
+        super().redraw()
+        *_, g, beta = self.tokens
+        g.uniform_(-0.1, 0, generator=self.draw.generator)
+        beta.sigmoid_()
+
+    def sample_tokens(self, span: slice) -> list[Tensor]:
+        picks = self.heads, self.groups, self.groups, self.heads, self.heads
+        return [x[span].index_select(1, pick) for x, pick in zip(self.tokens, picks, strict=True)]
+
+    def call(self, step: hal.Step, out: Tensor) -> None:
+        v, q, k, g, beta = self.tokens
+        step.gated_delta(LAYER, q, k, v, g, beta, out=out)
+
+    def reference(self, tokens: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        v, q, k, g, beta = tokens
+        return self.spec.reference(q, k, v, g, beta, state=state)
+
+
 class Conv(Mixer):
     """Its reference has no loop over tokens, so the sample is every channel."""
 
@@ -131,7 +164,13 @@ class Conv(Mixer):
         return y[len(state) :], history
 
 
+_MIXERS: dict[str, Callable[[Workload, Draw], Mixer]] = {
+    "mamba2": Mamba2,
+    "lightning": Lightning,
+    "delta": Delta,
+    "conv": Conv,
+}
+
+
 def mixer_for(w: Workload, draw: Draw) -> Mixer:
-    if w.layer == "conv":
-        return Conv(w, draw)
-    return Mamba2(w, draw) if w.layer == "mamba2" else Lightning(w, draw)
+    return _MIXERS[w.layer](w, draw)

@@ -88,9 +88,9 @@ def _method_notes(driver: hal.Driver, workloads: Sequence[Workload]) -> list[str
         notes.append("Sizes are reduced for a CPU: they are not those in the workloads' names.")
     if driver.emulated:
         notes.append("The driver is emulated: these times say nothing about its hardware.")
-    if any(w.layer in ("mamba2", "lightning") and w.phase != "prefill" for w in workloads):
+    if any(w.recurrent and w.layer != "conv" and w.phase != "prefill" for w in workloads):
         notes.append(
-            "In Mamba2 and lightning decode and verify, a sample is the mean of as many consecutive"
+            "In decode and verify from a ring, a sample is the mean of as many consecutive"
             " steps as the ring has cells, so folds count. The floor there reads and writes the"
             " whole state, so a ring can go below it."
         )

@@ -39,6 +39,7 @@ def test_every_family_is_timed_and_passes_its_check(cpu, name):
     [
         ("mamba2-verify/b64x4", "mamba2"),
         ("lightning-prefill/8x2048", "linear_attention"),
+        ("delta-decode/b64", "gated_delta"),
         ("conv-decode/b256", "causal_conv"),
         ("gqa-mixed/63+1x1024", "attention"),
         ("mla-context/4x512-on-8192", "ragged_attention"),

@@ -80,6 +80,7 @@ def test_the_statistic_counts_rare_folds_but_not_a_single_stall():
         ("mamba2-verify/b64x4", 180),
         ("conv-decode/b256", 14),
         ("lightning-prefill/64-ragged", 569),
+        ("delta-prefill/8x2048", 145),
         ("mla-prefill/4x4096", 430),
         ("mla-context/4x512-on-8192", 215),
         ("mla-decode/b64-h128", 105),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hal.bench.draw import Draw
-from hal.bench.peers import attention, state
+from hal.bench.peers import attention, delta, state
 from hal.bench.workloads import Workload
 
 
@@ -17,6 +17,10 @@ class Peer:
 
 
 _CONV = {"vllm": Peer("vllm", state.vllm_conv)}
+_RECURRENT = {
+    "vllm": Peer("vllm", delta.vllm_gating),
+    "vllm-recurrent": Peer("vllm", delta.vllm_recurrent),
+}
 _EXPANDED = {
     "fa3": Peer("vllm", attention.fa3_expanded, compiles=False),
     "cudnn-dense": Peer("torch", attention.cudnn_expanded, compiles=False),
@@ -48,6 +52,9 @@ PEERS: dict[str, dict[str, Peer]] = {
         "fla-fused": Peer("fla", partial(state.fla_lightning, function="fused_chunk_simple_gla")),
     },
     "lightning-decode": {"vllm": Peer("vllm", state.vllm_lightning)},
+    "delta-prefill": {"fla": Peer("fla", delta.fla_chunk)},
+    "delta-decode": {"vllm-packed": Peer("vllm", delta.vllm_packed)} | _RECURRENT,
+    "delta-verify": _RECURRENT,
     "mla-prefill": _EXPANDED,
     "mla-context": _EXPANDED,
     "mla-decode": {
