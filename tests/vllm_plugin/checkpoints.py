@@ -7,9 +7,11 @@ from unittest.mock import patch
 import bailing
 import tiny_models
 import torch
+from safetensors.torch import load_file, save_file
 from tiny_models import CONFIGS
 
 CONTEXT = 320
+WIDTH = CONFIGS["llama"]["hidden_size"]
 _YARN = {"factor": 10.0, "beta_fast": 32.0, "beta_slow": 1.0}  # times the original 32 positions
 
 CHANGES = {
@@ -50,3 +52,63 @@ def dense(model, tokens):
         with torch.no_grad():
             return bailing.forward(model, tokens).log_softmax(-1)
     return tiny_models.oracle(model, tokens[:1], [*tokens[1:], 0])
+
+
+def greedy(model, prompt, count):
+    text = list(prompt)
+    for _ in range(count):
+        text.append(dense(model, text)[-1].argmax().item())
+    return text
+
+
+def _derived(model, suffix, change, **fields):
+    folder = model.with_name(f"{model.name}-{suffix}")
+    folder.mkdir(exist_ok=True)
+    save_file(change(load_file(model / "model.safetensors")), folder / "model.safetensors")
+    config = json.loads((model / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder
+
+
+def _last_layer(weights, prefix):
+    found = {name.partition("model.layers.1.")[2]: weight for name, weight in weights.items()}
+    return {prefix + name: weight.clone() for name, weight in found.items() if name}
+
+
+def with_prediction_layer(model):
+    """With a copy of its last layer, which drafts from the newest token's embedding."""
+
+    def qwen3_next(weights):
+        norms = "norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"
+        extra = {f"mtp.{name}.weight": torch.zeros(WIDTH) for name in norms}
+        extra["mtp.fc.weight"] = torch.eye(WIDTH, 2 * WIDTH)
+        return weights | extra | _last_layer(weights, "mtp.layers.0.")
+
+    def deepseek_v3(weights):
+        extra = {name: torch.ones(WIDTH) for name in ("enorm", "hnorm", "shared_head.norm")}
+        extra["eh_proj"] = torch.eye(WIDTH, 2 * WIDTH)
+        extra["shared_head.head"] = weights["lm_head.weight"].clone()
+        extra["embed_tokens"] = weights["model.embed_tokens.weight"].clone()
+        extra = {f"model.layers.2.{name}.weight": weight for name, weight in extra.items()}
+        return weights | extra | _last_layer(weights, "model.layers.2.")
+
+    change = qwen3_next if architecture(model) == "Qwen3NextForCausalLM" else deepseek_v3
+    return _derived(model, "mtp", change, num_nextn_predict_layers=1)
+
+
+def eagle(model):
+    """An EAGLE head for Llama, made in the same way."""
+
+    def change(weights):
+        layer = _last_layer(weights, "layers.0.")
+        del layer["layers.0.input_layernorm.weight"]
+        return layer | {"fc.weight": torch.eye(WIDTH, 2 * WIDTH)}
+
+    return _derived(model, "eagle", change, num_hidden_layers=1)
+
+
+def one_layer(model):
+    def change(weights):
+        return {name: weight for name, weight in weights.items() if ".layers.1." not in name}
+
+    return _derived(model, "one-layer", change, num_hidden_layers=1)

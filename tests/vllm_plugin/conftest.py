@@ -19,6 +19,7 @@ else:
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
+        NUMBA_NUM_THREADS="1",  # or n-gram drafting gives torch its threads back
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_CACHE_ROOT=str(Path(sys.prefix) / "vllm-cache"),

@@ -6,17 +6,21 @@ from unittest.mock import patch
 
 import checkpoints
 import torch
-from vllm import LLM, ModelRegistry, SamplingParams
+from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.platforms import current_platform
 
 import hal
 
 TOLERANCE = 1e-4
 TOP = 16  # all of a tiny vocabulary
-MIXERS = ("attention", "latent_attention", "causal_conv", "mamba2", "linear_attention")
-MIXERS += ("gated_delta",)
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-NGRAM["prompt_lookup_max"] = 3
+MIXERS = "attention latent_attention causal_conv mamba2 linear_attention gated_delta"
+NGRAM = {
+    "method": "ngram",
+    "num_speculative_tokens": 3,
+    "prompt_lookup_min": 1,
+    "prompt_lookup_max": 3,
+}
 DEFAULTS = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -34,27 +38,30 @@ DEFAULTS = {
 class Engine:
     def __init__(self, model):
         self.model = model
-        self.batches, self.buckets = [], []  # of every step that hal planned
+        self.batches = []  # of (past, new, drafts): the steps that hal planned, less a drafter's
+        self.on_device = False  # whether the last of those left its lengths there
         self.calls = Counter()  # by mixer
 
     def watch(self, stack):
         def plan(runtime, batch, original=hal.Runtime.plan, **options):
             self.runtime = runtime
-            self.buckets.append(options.get("bucket"))
-            if sum(batch.new):
+            if batch.drafts is not None:
                 columns = batch.past, batch.new, batch.drafts
                 self.batches.append([tuple(map(int, row)) for row in zip(*columns)])
+                self.on_device = batch.max_past is not None
             return original(runtime, batch, **options)
 
         def counted(name):
-            def call(*arguments, original=getattr(hal.Step, name), **options):  # noqa: B008
+            original = getattr(hal.Step, name)
+
+            def call(*arguments, **options):
                 self.calls[name] += 1
                 return original(*arguments, **options)
 
             return call
 
         stack.enter_context(patch.object(hal.Runtime, "plan", plan))
-        for name in MIXERS:
+        for name in MIXERS.split():
             stack.enter_context(patch.object(hal.Step, name, counted(name)))
 
     @property
@@ -62,9 +69,16 @@ class Engine:
         return self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
 
     @property
+    def block_size(self):
+        return self.runner.cache_config.block_size
+
+    @property
     def rows(self):
-        """(past, new, drafts) of every row so far."""
         return [row for batch in self.batches for row in batch]
+
+    def storages(self):
+        """What vLLM allocated for its caches."""
+        return [cache.untyped_storage() for cache in self.runner.kv_caches]
 
     def generate(self, prompts, tokens, **options):
         """`tokens` is a count, or one for each prompt."""
@@ -76,12 +90,21 @@ class Engine:
         assert [len(each.outputs[0].token_ids) for each in outputs] == counts
         return outputs
 
-    def check(self, prompts, tokens, **options):
+    def check(self, prompts, tokens, tolerance=TOLERANCE, **options):
         outputs = self.generate(prompts, tokens, **options)
         worst = max(error(self.model, each) for each in outputs)
-        print(f"worst difference {worst:.1e} of {TOLERANCE:.0e}")  # Shown by pytest -rP.
-        assert worst <= TOLERANCE
+        print(f"worst difference {worst:.1e} of {tolerance:.0e}")  # Shown by pytest -rP.
+        assert worst <= tolerance
         return outputs
+
+    def drafting(self, text, right):
+        """For one request: the first `right` n-gram drafts of each step follow `text`."""
+
+        def propose(count, sampled, lengths, *others, **named):
+            truth = text[lengths[0] :][:count] if sampled[0] else []
+            return [[token ^ (index >= right) for index, token in enumerate(truth)]]
+
+        return patch.object(self.runner.drafter, "propose", propose)
 
     def metric(self, name):
         return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{name}")
@@ -92,34 +115,63 @@ class Engine:
         print(f"{accepted} of {drafted} drafts accepted")
         assert 0 < accepted < drafted
 
+    def assert_batches_were_mixed_and_chunked(self):
+        assert any(past and new > 1 + drafts for past, new, drafts in self.rows)
+        kinds = [{new == 1 + drafts for _, new, drafts in batch} for batch in self.batches]
+        assert {True, False} in kinds
+
+    def assert_caches_are_vllms(self):
+        parts = [part for cache in self.runtime.caches.values() for part in cache.values()]
+        used = {part.untyped_storage().data_ptr() for part in parts}
+        assert used == {storage.data_ptr() for storage in self.storages()}
+
 
 def error(model, output):
     """The largest difference of any log-probability that vLLM reported for a request."""
-    prompt, answer = output.prompt_token_ids, output.outputs[0]
-    expected = checkpoints.dense(model, [*prompt, *answer.token_ids[:-1]])
+    answer = output.outputs[0]
     reported = [*(output.prompt_logprobs or [None])[1:], *answer.logprobs]
     assert len(reported) >= len(answer.token_ids)
-    differences = [
-        each.logprob - row[token]
-        for row, top in zip(expected[-len(reported) :].tolist(), reported, strict=True)
-        for token, each in top.items()
-    ]
-    return torch.tensor(differences).abs().nan_to_num(torch.inf).max().item()
+    tops = [{token: each.logprob for token, each in top.items()} for top in reported]
+    return difference(model, [*output.prompt_token_ids, *answer.token_ids], tops)
 
 
-def _import_model(architecture):
-    """Or vLLM would start a process to look at the class."""
-    if architecture:
-        ModelRegistry.register_model(architecture, ModelRegistry._try_load_model_cls(architecture))
+def difference(model, text, tops):
+    """`tops` give the log-probabilities of some tokens, at each of the text's last positions."""
+    expected = checkpoints.dense(model, text[:-1])[-len(tops) :]
+    pairs = zip(expected, tops, strict=True)
+    gaps = torch.cat([row[[*top]] - torch.tensor([*top.values()]) for row, top in pairs])
+    return gaps.abs().nan_to_num(torch.inf).max().item()
+
+
+def _scheduling_ahead():
+    """Asynchronous scheduling is the default on a GPU, and vLLM turns it off on a CPU."""
+    original = current_platform.check_and_update_config
+
+    def update(config):
+        original(config)
+        config.scheduler_config.async_scheduling = True
+
+    return patch.object(type(current_platform), "check_and_update_config", staticmethod(update))
+
+
+def _inspecting_here():
+    """Or vLLM would start a process to look at each model's class."""
+    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda look: look())
 
 
 @contextmanager
-def started(model, **options):
+def started(model, ahead=False, **options):
     engine = Engine(model)
     with ExitStack() as stack:
+        # These save a few seconds each: vLLM collects ten times, and compiles bits of its sampler.
+        stack.enter_context(patch("gc.collect"))
+        if options.get("enforce_eager", True):
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(cleanup_dist_env_and_memory)
         engine.watch(stack)
-        _import_model(checkpoints.architecture(model))
+        stack.enter_context(_inspecting_here())
+        if ahead:
+            stack.enter_context(_scheduling_ahead())
         engine.llm = LLM(str(model), **DEFAULTS | options)
         stack.callback(engine.llm.llm_engine.engine_core.shutdown)
         engine.calls.clear()

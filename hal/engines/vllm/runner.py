@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
+import torch
 from vllm.logger import init_logger
 from vllm.v1.spec_decode.draft_model import DraftModelProposer
 from vllm.v1.spec_decode.eagle import EagleProposer
@@ -92,6 +93,10 @@ class HalRunner(GPUModelRunner):
 
     def _build_attention_metadata(self, **batch: Any) -> tuple[dict[str, Planned], Any]:
         layers, for_drafter = super()._build_attention_metadata(**batch)
+        if for_drafter is not None and isinstance(self.drafter, DraftModelProposer):
+            # vLLM gives it the first group's table, and it would write over that group's blocks.
+            own = self.input_batch.block_table[self.drafter.kv_cache_gid]
+            for_drafter.block_table_tensor = own.get_device_tensor(batch["num_reqs"])
         dummy = batch.get("num_scheduled_tokens") is None  # its rows own no blocks
         padded = batch.get("num_tokens_padded")  # for a graph, to capture or to replay
         tokens, bucket = padded or batch["num_tokens"], None
@@ -131,7 +136,8 @@ class HalRunner(GPUModelRunner):
     def _get_mamba_bufs(self) -> Any:
         if self._mamba_bufs is None:
             spec = next(iter(get_mamba_groups(self.kv_cache_config)))
-            no_groups = MambaCopyBuffers(None, None, None, [], spec)
+            unused = self._make_buffer(1, dtype=torch.int64)
+            no_groups = MambaCopyBuffers(unused, unused, unused, [], spec)
             self._mamba_bufs = MambaBuffers(no_groups, None)
         return self._mamba_bufs
 

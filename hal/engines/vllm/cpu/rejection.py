@@ -72,7 +72,7 @@ def _recover(
     out.copy_(scores.argmax(1))
 
 
-def _spread(out: Tensor, values: Tensor, ends: Tensor, old: int, new: int, **sizes: int) -> None:
+def _spread(out: Tensor, values: Tensor, ends: Tensor, old: int, new: int, *sizes: int) -> None:
     out.copy_(torch.where(values == old, new, values).repeat_interleave(_counts(ends)))
 
 
