@@ -8,6 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
+    "docs/adding-a-mixer.md",
     "docs/adopting.md",
     "docs/architecture.md",
     "docs/contract.md",

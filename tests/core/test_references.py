@@ -121,6 +121,21 @@ def test_linear_attention_equals_its_closed_form(normal):
     assert_close(state, torch.einsum("sh,shk,shv->hkv", weights[-1], k, v))
 
 
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_delta_rule_equals_its_triangular_system(normal, per_channel):
+    q, k, v, beta = normal(6, 2, 3), normal(6, 2, 3), normal(6, 4, 5), 2 * normal(6, 4).sigmoid()
+    g = -normal(6, 4, 3 if per_channel else 1).abs()
+    spec = hal.GatedDelta(4, 2, 3, 5, per_channel)
+    y, state = spec.reference(q, k, v, g.squeeze(2), beta)
+    q, k = (x / (x.norm(dim=2, keepdim=True) ** 2 + 1e-6).sqrt() for x in (q, k))
+    q, k, grown = q[:, [0, 0, 1, 1]], k[:, [0, 0, 1, 1]], g.cumsum(0).exp()
+    scores, overlaps = (torch.einsum("thk,shk->hts", x * grown, k / grown) for x in (q, k))
+    system = torch.eye(6) + beta.T[..., None] * overlaps.tril(-1)
+    u = torch.linalg.solve(system, (beta[..., None] * v).transpose(0, 1))
+    assert_close(y, (scores.tril() @ u).transpose(0, 1) / 3**0.5)
+    assert_close(state, torch.einsum("shk,hsv->hkv", k * grown[-1] / grown, u))
+
+
 @pytest.mark.parametrize("factor", [1.05, math.nan])
 def test_the_comparison_sees_one_bad_token_in_a_thousand(normal, factor):
     want = normal(1000, 64)

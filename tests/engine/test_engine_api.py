@@ -147,6 +147,8 @@ LONGROPE = dict(DYNAMIC, rope_type="longrope", short_factor=[1.0] * 8, long_fact
         ("qwen3", {"use_sliding_window": False}, "sliding_window"),
         ("mamba2", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("nemotron_h", {"mamba_hidden_act": "relu"}, "mamba_hidden_act is 'relu'"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, r"config \(mxfp4\)"),
         ("llama", {"hidden_size": "wide"}, "cannot load the configuration"),
         ("llama", {}, "cannot load the weights"),

@@ -3,7 +3,7 @@
 import torch
 
 from hal.conformance.case import case, each
-from hal.conformance.harness import Rig, Row, Tokens
+from hal.conformance.harness import Rig, Row, Tokens, assert_same_bits
 from hal.conformance.harness.schedules import tour
 
 BOTH = ("delta", "delta-channel")
@@ -61,6 +61,24 @@ def steps_from_0_to_2(rig: Rig, name: str) -> None:
     beta = _drawn(rig, name)["beta"] * 2
     beta[::5], beta[1::9] = 0.0, 2.0
     _through_every_phase(rig, name, beta=beta)
+
+
+@case()
+@each("name", BOTH)
+def a_draft_that_is_not_finite_is_withdrawn(rig: Rig, name: str) -> None:
+    """It is solved together with the tokens before it, where 0·NaN would spoil them."""
+
+    def after(draft: float) -> object:
+        sequence = rig.sequence(seed=1)
+        rig.run(Row(sequence, 5))
+        work = rig.prepare(Row(sequence, 4, drafts=2))
+        for tensor in work.inputs[name].values():
+            tensor[2:] = draft
+        out, _ = rig.call(rig.plan(work.batch), name, work.inputs[name])
+        [slot] = sequence.places["state"]
+        return out[:2], rig.runtime.export_sequence(7, slot=slot)
+
+    assert_same_bits(after(torch.nan), after(0.0))
 
 
 @case()
