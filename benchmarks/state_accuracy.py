@@ -20,14 +20,18 @@ import hal
 from hal.bench.check import STATE_BOUND
 from hal.bench.draw import Draw
 from hal.bench.measure import is_reduced, measure, sized
-from hal.bench.mixers import LAYER, Lightning, Mamba2, mixer_for
+from hal.bench.mixers import LAYER, Delta, Lightning, Mamba2, mixer_for
 from hal.bench.state import Sequences
 from hal.bench.timer import uses_graphs
 from hal.bench.worker import Failure, compile_in_parallel
 from hal.bench.workloads import Workload, named
 
 STATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-SCANS: dict[str, type[Mamba2 | Lightning]] = {"mamba2": Mamba2, "lightning": Lightning}
+SCANS: dict[str, type[Mamba2 | Lightning | Delta]] = {
+    "mamba2": Mamba2,
+    "lightning": Lightning,
+    "delta": Delta,
+}
 SCRATCH_BOUND = 0.25  # of the size of x
 SCALING_BOUND = 11.0  # for ten times the tokens
 
@@ -159,6 +163,7 @@ def _size(w: Workload) -> str:
 def _repeated_workloads() -> list[Workload]:
     names = ["mamba2-prefill/8x2048", "mamba2-prefill/1x8192-tp8", "mamba2-decode/b64"]
     names += ["mamba2-verify/b64x4", "lightning-prefill/8x2048", "lightning-decode/b64"]
+    names += ["delta-prefill/1x8192", "delta-prefill/8x2048", "delta-verify/b64x4"]
     row, decode = named("lightning-prefill/1x8192"), named("lightning-decode/b64")
     return [
         *map(named, names),
