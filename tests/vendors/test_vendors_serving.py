@@ -33,8 +33,9 @@ def random_rows(sequences, chance, most):
 @pytest.mark.parametrize("heads", [3, 16, 32, 128])
 def test_a_verify_graph_of_mla_serves_rows_of_any_length(subject, heads):
     """FlashInfer's grid follows a batch's mean length, and its mask needs tokens uncut by tiles."""
+    spec = hal.LatentAttention(heads, latent_dim=512, nope_dim=16, rope_dim=64, value_dim=16)
     with leading(subject) as driver:
-        rig = Rig(driver, BF16, {"mla": Latent(replace(LAYERS["mla"].spec, heads=heads))})
+        rig = Rig(driver, BF16, {"mla": Latent(spec)})
         assert f"absorbed: {subject}-absorbed" in rig.runtime.explain()
         replay = Replay(rig, hal.Bucket(rows=2, tokens=8, max_new=4))
         a, b = rig.sequence(63), rig.sequence(5)
