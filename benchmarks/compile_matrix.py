@@ -8,7 +8,6 @@ says nothing of results or speed.
 """
 
 import argparse
-import multiprocessing
 import os
 import re
 import subprocess
@@ -134,7 +133,8 @@ def main() -> None:
         parser.error("TRITON_INTERPRET is set, so nothing would be compiled")
     targets, cases = args.target or list(SHARED), models if args.models else grid
     workers = min(len(targets), os.cpu_count() or 1)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    # A process for each target: Triton 3.6 keeps the 8-bit conversions of the first that it meets.
+    with ProcessPoolExecutor(workers, max_tasks_per_child=1) as pool:
         sys.exit(int(any(list(pool.map(check_target, targets, [cases] * len(targets))))))
 
 
