@@ -35,6 +35,10 @@ class BlockKernel(Kernel[S]):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         reason = limits.bound(caches)
+        if reason and self.plain not in self.setup.others:
+            raise hal.HalError(
+                f"{self.name} cannot use these caches, and {self.plain.name} is forbidden: {reason}"
+            )
         self._fallback = self.plain(self.setup) if reason else None
         self.capturable = type(self).capturable and not reason
         self.note = type(self).note

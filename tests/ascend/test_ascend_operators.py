@@ -145,6 +145,11 @@ def test_strided_caches_fall_back_and_say_so_until_bound_again(open_rig, driver,
     assert calls == {SCATTER: 1, ATTEND: 1} and rig.runtime.can_capture(bucket)
 
 
+def test_strided_caches_are_refused_where_fallbacks_are_forbidden(open_rig, driver):
+    with pytest.raises(hal.HalError, match=r"is forbidden: .* must be contiguous"):
+        open_rig("attention", allocate=Interleaved(driver.device, gap=0), fallbacks=False)
+
+
 def test_aligned_caches_and_a_shared_one_run_on_the_operators(open_rig, calls):
     layers = {"a": Paged(GQA), "b": Paged(GQA), "c": Latent(MLA)}
     rig = open_rig(layers=layers, shared={"b": "a"}, num_pages=8, align="2MiB", memory="10MiB")
