@@ -75,19 +75,25 @@ def conformance(
     columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
     log = Console(stderr=True)
     shown = log.is_terminal and count > 0 and Console().is_terminal
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it still reports
+    before = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with Progress(*columns, console=log, transient=True, disable=not shown) as progress:
             bar = progress.add_task("cases", total=len(tasks))
             run(first, tasks, count, report, on_result, lambda: progress.advance(bar))
     finally:
-        signal.signal(signal.SIGTERM, before)
         print(printable(report.summary()), flush=True)
         for path, form in (json, report.as_json), (junit, report.as_junit):
             if path:
                 path.write_text(form(), encoding="utf-8")
+        signal.signal(signal.SIGTERM, before)
     if report.objection:
         raise typer.Exit(1)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    """End the run as Ctrl-C does, with a report. `timeout` sends its signal twice."""
+    signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def _check(

@@ -46,15 +46,22 @@ def default_workers(tasks: int) -> int:
     return max(1, min(cores or 1, MOST_WORKERS, tasks // CASES_A_WORKER))
 
 
+def _lot(task: Task) -> tuple[int, object, Task]:
+    """With its turn. The longest cases start first, so that none is left running alone."""
+    case = all_cases()[task.case]
+    if case.traits.fresh:
+        return 0, task, task
+    if case.id.startswith("real_shapes/"):  # these take turns on the device, so few workers will do
+        return 0, case.dtype, task
+    return 1, (case.arguments.get("name"), case.dtype), task
+
+
 class Agenda:
     """Hands out tasks so that a worker keeps to one layer and dtype, and compiles for it alone."""
 
     def __init__(self, tasks: Sequence[Task]) -> None:
         lots: dict[object, deque[Task]] = {}
-        # Those that take longest go first, each in a lot of its own.
-        for task in sorted(tasks, key=lambda task: not all_cases()[task.case].traits.fresh):
-            case = all_cases()[task.case]
-            key = task if case.traits.fresh else (case.arguments.get("name"), case.dtype)
+        for _, key, task in sorted((_lot(task) for task in tasks), key=lambda entry: entry[0]):
             lots.setdefault(key, deque()).append(task)
         self._untouched, self._all = deque(lots.values()), list(lots.values())
         self._lock = threading.Lock()

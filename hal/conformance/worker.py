@@ -228,7 +228,8 @@ def _serve(pipe: Connection, target: Target, environment: dict[str, str], output
     file = os.open(output, os.O_WRONLY | os.O_APPEND)
     for stream in 1, 2:
         os.dup2(file, stream)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the run
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # the parent ends the run
     faulthandler.enable(file, all_threads=False)
     faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
     threading.Thread(target=_end_with_the_parent, daemon=True).start()

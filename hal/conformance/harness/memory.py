@@ -85,13 +85,14 @@ class PoisonedAllocations(TorchFunctionMode):
 
 
 class MemoryImage:
-    """A copy of every cache, to tell later which pages and slots changed."""
+    """A copy of every cache or argument, to tell later which pages, slots or tokens changed."""
 
-    def __init__(self, caches: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def __init__(self, caches: Mapping[str, Mapping[str, Any]]) -> None:
         self._parts = [
             (layer, part, as_bytes(tensor), as_bytes(tensor).clone())
             for layer, parts in caches.items()
             for part, tensor in parts.items()
+            if isinstance(tensor, Tensor) and tensor.numel()
         ]
 
     def changes(self, allowed: Mapping[str, Collection[int]] | None = None) -> dict[str, list[int]]:

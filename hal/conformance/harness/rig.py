@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 import hal
 
@@ -217,10 +216,9 @@ class Rig:
     ) -> list[dict[str, Any]]:
         """Run and check one step. Returns each row's {layer: (output, LSE)}."""
         work = self.prepare(*rows, spare=spare, edit=edit)
-        given = {name: work.inputs[name] | self.parameters[name] for name in self.layers}
-        originals = tree_map_only(Tensor, torch.clone, given)
+        originals = MemoryImage({n: work.inputs[n] | self.parameters[n] for n in self.layers})
         outputs = self.forward(self.plan(work.batch, **plan), work.inputs, lse)
-        assert_same_bits(given, originals, "inputs after the call")
+        assert not originals.changes(), f"the call changed its inputs {[*originals.changes()]}"
         return self.verify(work, outputs)
 
     def verify(self, work: Work, outputs: Mapping[str, Result]) -> list[dict[str, Any]]:
