@@ -6,6 +6,13 @@ ASCEND := .venv-ascend
 VLLM := .venv-vllm
 VENDORS := .venv-vendors
 
+REPORTS := build/reports
+DRIVER := cuda
+report = "$(abspath $(REPORTS))/$(1)"
+kit = conformance --driver $(1) --json $(call report,$(1)$(2).json) \
+	--junit $(call report,$(1)$(2).xml) $(KIT_ARGS)
+
+.PHONY: matrix support test-core test-cpu test-cuda test-example test-device compile-models
 .PHONY: demo test test-rocm test-ascend test-vllm test-vendors compile-matrix format
 
 demo: $(INSTALLED)
@@ -18,12 +25,47 @@ test: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
-test-rocm: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --driver rocm tests/contract $(PYTEST_ARGS)
+# `make test` without the kit's cases, which `make matrix` runs too.
+test-core: override PYTEST_ARGS += --ignore tests/contract/test_kit.py
+test-core: test
 
-test-ascend: $(ASCEND)/installed
-	LD_LIBRARY_PATH=$(CURDIR)/$(ASCEND)/placeholders $(ASCEND)/bin/pytest -q \
-		--driver ascend --model-sized tests/contract tests/ascend $(PYTEST_ARGS)
+matrix: test-cpu test-cuda test-rocm test-ascend test-vendors test-example compile-models
+
+test-cpu: $(INSTALLED) | $(REPORTS)
+	$(BIN)/hal $(call kit,cpu)
+
+test-cuda: $(INSTALLED) | $(REPORTS)
+	TRITON_INTERPRET=1 $(BIN)/hal $(call kit,cuda) --device cpu --one-dtype
+
+test-rocm: $(INSTALLED) | $(REPORTS)
+	TRITON_INTERPRET=1 $(BIN)/hal $(call kit,rocm) --device cpu --quick
+	$(BIN)/pytest -q --driver rocm tests/contract/test_built_in.py $(PYTEST_ARGS)
+
+test-ascend: export LD_LIBRARY_PATH := $(CURDIR)/$(ASCEND)/placeholders
+test-ascend: $(ASCEND)/installed | $(REPORTS)
+	PYTHONPATH=tests $(ASCEND)/bin/hal $(call kit,ascend) --device cpu --one-dtype \
+		--preload ascend.plugin
+	$(ASCEND)/bin/pytest -q --driver ascend --model-sized tests/contract/test_built_in.py \
+		tests/ascend $(PYTEST_ARGS)
+
+# From its wheel, in a folder outside the checkout.
+test-example: $(INSTALLED) | $(REPORTS)
+	set -e; away=$$(mktemp -d); trap 'rm -r "$$away"' EXIT; cd "$$away"; \
+	cp -r "$(CURDIR)/examples/vendor-driver" source; \
+	export PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH="$$away/site"; \
+	python -m pip wheel --quiet --no-index --no-build-isolation ./source; \
+	python -m pip install --quiet --no-index --target site ./*.whl; \
+	hal $(call kit,example) --quick; \
+	hal conformance --driver cpu --only merge@example-merge --only merging@example-merge
+
+# On a machine with the chip, whose Python has torch and hal's other needs. It uses no network.
+test-device: | $(REPORTS)
+	rm -rf build/lib build/site
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/site .
+	PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON) -m hal $(call kit,$(DRIVER),-device)
+
+support: $(INSTALLED)
+	$(BIN)/python benchmarks/support_table.py $(wildcard $(REPORTS)/*.json)
 
 # Without bytecode, each of the many processes would compile vLLM again.
 test-vllm: $(VLLM)/installed
@@ -32,12 +74,18 @@ test-vllm: $(VLLM)/installed
 test-vendors: $(VENDORS)/installed
 	$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
 
+compile-models: $(INSTALLED)
+	$(BIN)/python benchmarks/compile_matrix.py --models
+
 compile-matrix: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+$(REPORTS):
+	mkdir -p $@
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,10 +10,10 @@ PAGES = [
     "README.md",
     "docs/adding-a-mixer.md",
     "docs/adopting.md",
-    "docs/architecture.md",
     "docs/contract.md",
     "docs/planner.md",
     "docs/transfer.md",
+    "docs/writing-a-driver.md",
     pytest.param("docs/generate.md", marks=pytest.mark.hub),
 ]
 

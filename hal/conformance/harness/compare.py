@@ -35,7 +35,7 @@ def assert_close(
     bad = (~(error <= TOLERANCE[dtype])).nonzero().flatten()
     assert not len(bad), (
         f"{what}: {len(bad)} of {len(want)} entries are off, first {bad[:6].tolist()} "
-        f"by {error[bad[:6]].tolist()}; {dtype} allows {TOLERANCE[dtype]}"
+        f"by up to {error[bad].max():.2g}; {dtype} allows {TOLERANCE[dtype]}"
     )
 
 

@@ -89,7 +89,7 @@ class MemoryImage:
 
     def __init__(self, caches: Mapping[str, Mapping[str, Any]]) -> None:
         self._parts = [
-            (layer, part, as_bytes(tensor), as_bytes(tensor).clone())
+            (layer, part, now := torch.atleast_1d(as_bytes(tensor)), now.clone())
             for layer, parts in caches.items()
             for part, tensor in parts.items()
             if isinstance(tensor, Tensor) and tensor.numel()

@@ -11,7 +11,7 @@ import hal
 
 from .allocators import Allocator, Layouts, guard_caches, guarded_workspace
 from .catalogue import LIMITS
-from .compare import assert_close, assert_same_bits
+from .compare import assert_close
 from .layers import Arguments, Layer, Result, Tokens
 from .memory import MemoryImage, PoisonedAllocations, Sentinels, poison
 from .sequences import Pool, Row, Sequence, by_group, describe
@@ -227,7 +227,7 @@ class Rig:
         self._lasting.check(self._passing)
         self._passing = Sentinels()
         stray = work.image.changes(work.owned)
-        assert not stray, f"changed memory that no row owns: {stray}\n{work.batch}"
+        assert not stray, f"changed memory that no row owns: {stray}"
         for row in (row for row in work.rows if row.new):
             row.sequence.source = None
             for position, target in row.snapshots.items():

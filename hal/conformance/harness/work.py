@@ -45,7 +45,8 @@ class Work:
         precision = layer.precision(out.dtype)
         for index, (row, span) in enumerate(zip(self.rows, self.spans)):
             if row.new:
-                what = f"{name}, row {index} of {self.batch}"
+                past = len(next(iter(self.histories[index][name].values()))) - row.new
+                what = f"{name}, row {index} (past {past}, new {row.new})"
                 want, want_lse = layer.expected(self.histories[index][name], parameters, row.new)
                 assert_close(out[span], want[-row.new :], precision, what, peers=want)
                 if lse is not None:
