@@ -54,7 +54,9 @@ def summarise(report: dict[str, Any]) -> tuple[str, Column]:
             mark = "fallback" if use["fallback"] else case.get("dtype", "float32")
             blamed = case["outcome"] == "failed" and use["name"] == case["kernel"]
             if blamed or case["outcome"] == "passed":
-                found.setdefault(f"{use['spec']} {use['role']}", set()).add("failed" if blamed else mark)
+                found.setdefault(f"{use['spec']} {use['role']}", set()).add(
+                    "failed" if blamed else mark
+                )
     where = ", emulated" if report["evidence"] == "emulated" else ""
     title = report["driver"] + (f" on {report['chip']}" if report["chip"] else where)
     scope = next((f"--{x}" for x in ("quick", "one_dtype") if report["options"][x]), "full")
@@ -95,7 +97,10 @@ def render(known: dict[str, Column]) -> str:
     ]
     runs, kernels = [], []
     for title, column in ((title, column) for title, column in columns.items() if column):
-        counts = (column["counts"][x] for x in ("own_kernels", "fallback", "no_kernel", "declined", "failed"))
+        counts = (
+            column["counts"][x]
+            for x in ("own_kernels", "fallback", "no_kernel", "declined", "failed")
+        )
         versions = ", ".join(f"{name} {version}" for name, version in column["versions"].items())
         runs.append([title, column["run"], *counts, versions])
         names = (
@@ -103,7 +108,13 @@ def render(known: dict[str, Column]) -> str:
             for state in ("passed", "never ran", "failed")
         )
         kernels.append([title, *names])
-    outcomes = ["Passed on own kernels", "With a fallback", "Without a kernel", "Declined", "Failed"]
+    outcomes = [
+        "Passed on own kernels",
+        "With a fallback",
+        "Without a kernel",
+        "Declined",
+        "Failed",
+    ]
     return "\n".join(
         [
             HEAD,

@@ -16,7 +16,7 @@ import torch
 import hal
 from hal.conformance.case import DTYPES, Case, Declined, all_cases
 from hal.conformance.harness import CATALOGUE, LIMITS, Layer, Rig
-from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.scenario import Journal, Scenario
 from hal.conformance.trace import Ending, Phase, Task
 from hal.conformance.watch import Refused, Tell, Watch
@@ -47,8 +47,16 @@ class Trial:
             self.case.function(**{name: given[name] for name in wanted})
 
     def layer(self, name: str) -> Layer:
-        self.resizable |= name in MODEL_SIZED
-        return (CATALOGUE | MODEL_SIZED if self.model_sized else CATALOGUE)[name]
+        self.resizable |= name in STAND_INS
+        return (CATALOGUE | STAND_INS if self.model_sized else CATALOGUE)[name]
+
+    def page_size(self, name: str, wanted: int) -> int:
+        """That size if the driver takes it for this layer, so that one of fixed pages is tested."""
+        try:
+            self.layout(self.layer(name).spec, LIMITS, self.dtype, wanted)
+        except Refused:
+            return self.driver.page_size
+        return wanted
 
     def plain_kernels(self) -> list[str]:
         """What `kernels=` takes to choose only the plain-torch ones."""

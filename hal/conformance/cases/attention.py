@@ -1,6 +1,8 @@
 """Rule 7 and what only the attentions have: LSE, merge, key counts, context chunks, writes."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,8 @@ from hal.conformance.harness import (
     assert_same_bits,
     poisoned,
 )
+from hal.conformance.harness.layers import Paged
+from hal.conformance.harness.schedules import tour
 from hal.conformance.trial import Trial
 
 
@@ -170,13 +174,25 @@ def write_touches_only_its_locations(rig: Rig, name: str, index: torch.dtype) ->
 
 
 @case()
+@each(
+    "changes",
+    [{"soft_cap": 2.0}, {"sinks": True}, {"scale": 0.2}, {"head_dim": 64}, {"head_dim": 256}],
+)
+def one_feature_on_heads_of_a_real_size(trial: Trial, changes: dict[str, Any]) -> None:
+    """The catalogue's variants have several at once, and a kernel may decline one of them."""
+    spec = replace(hal.Attention(heads=2, kv_heads=1, head_dim=128), **changes)
+    tour(trial.open(layers={"attention": Paged(spec)}))
+
+
+@case()
 @each("name", ["window"])
 def a_window_never_reads_behind_itself(trial: Trial, name: str) -> None:
     """Cells behind the window hold NaN, also in a page that the window still reaches."""
-    rig = trial.open(name, page_size=16)
+    size = trial.page_size(name, 16)
+    rig = trial.open(name, page_size=size)
     sequence = rig.sequence(21)
     for new in (1, 5, 3, 20, 1):
         for token in range(sequence.length - 6):
             for tensor in rig.runtime.caches[name].values():
-                tensor[sequence.places["window-7"][token // 16], token % 16] = math.nan
+                tensor[sequence.places["window-7"][token // size], token % size] = math.nan
         rig.run(Row(sequence, new))

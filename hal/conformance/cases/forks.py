@@ -120,7 +120,8 @@ def copy_pages_copies_whole_pages_of_every_layer(trial: Trial) -> None:
 @each("model", ["hybrid", "fp8"])
 def a_sequence_moves_to_another_page_size(trial: Trial, model: str, back: int) -> None:
     names = HYBRID if model == "hybrid" else ("attention-fp8",)
-    sender, receiver = trial.open(*names), trial.open(*names, page_size=5)
+    sender = trial.open(*names)
+    receiver = trial.open(*names, page_size=trial.page_size(names[0], 5))
     original = with_a_live_ring(sender)
     data = sender.export(original, back)
     moved = receiver.receive(data, original)
@@ -131,20 +132,20 @@ def a_sequence_moves_to_another_page_size(trial: Trial, model: str, back: int) -
 @case()
 def an_export_has_one_form_and_owns_its_memory(trial: Trial) -> None:
     rig = trial.open(*HYBRID)
-    attention, mla = rig.layers["attention"].spec, rig.layers["mla"].spec
+    attention, window, mla, conv, mamba2, linear = (rig.layers[name].spec for name in HYBRID)
     data = rig.export(rig.sequence(9))
     tensors = {key: value for key, value in data.items() if "/" in key}
     assert data.keys() - tensors.keys() == {"format", "length", "model"}
     assert {key: tuple(tensor.shape) for key, tensor in tensors.items()} == {
         "attention/k": (9, 2, attention.head_dim),
         "attention/v": (9, 2, attention.head_dim),
-        "window/k": (6, 1, 16),
-        "window/v": (6, 1, 16),
+        "window/k": (6, 1, window.head_dim),
+        "window/v": (6, 1, window.head_dim),
         "mla/latent": (9, mla.latent_dim),
         "mla/rope": (9, mla.rope_dim),
-        "conv/state": (3, 32),
-        "mamba2/state": (2, 16, 32),
-        "linear/state": (2, 32, 16),
+        "conv/state": (3, conv.channels),
+        "mamba2/state": (2, mamba2.head_dim, mamba2.state_size),
+        "linear/state": (2, linear.key_dim, linear.value_dim),
     }
     assert data["mamba2/state"].dtype == data["linear/state"].dtype == torch.float32
     kept = {key: tensor.clone() for key, tensor in tensors.items()}

@@ -7,7 +7,7 @@ import hal
 from hal.conformance.case import DTYPES, Declined, case, each
 from hal.conformance.cases.real_shapes import REAL
 from hal.conformance.harness import CACHED, CATALOGUE, FAMILIES, LIMITS, Rig, Row
-from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.schedules import tour
 from hal.conformance.trial import Trial
 
@@ -15,7 +15,7 @@ from hal.conformance.trial import Trial
 @case(one_dtype=True)
 def the_driver_has_a_kernel_of_its_own(trial: Trial) -> None:
     """Or a driver that declines everything would pass on its fallbacks."""
-    layers = [*CATALOGUE.values(), *MODEL_SIZED.values(), *REAL.values()]
+    layers = [*CATALOGUE.values(), *STAND_INS.values(), *REAL.values()]
     for layer, dtype in itertools.product(layers, DTYPES.values()):
         with contextlib.suppress(hal.HalError, Declined):
             trial.driver.open({"layer": layer.spec}, LIMITS, dtype=dtype)

@@ -12,6 +12,7 @@ import torch
 import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import (
+    CATALOGUE,
     FAMILIES,
     LIMITS,
     STATEFUL,
@@ -42,7 +43,7 @@ def storages(runtime: hal.Runtime) -> dict[int, int]:
 
 def open_hybrid(trial: Trial, pairs: int, **options: Any) -> hal.Runtime:
     specs = {
-        f"{index}.{name}": trial.layer(name).spec
+        f"{index}.{name}": CATALOGUE[name].spec
         for index in range(pairs)
         for name in ("conv", "mamba2", "attention", "window")
     }

@@ -9,7 +9,6 @@ from torch import Tensor
 import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import Layer, Rig, Row, assert_same_bits
-from hal.conformance.harness.layers import Paged
 from hal.conformance.trial import Trial
 
 NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8]
@@ -20,14 +19,10 @@ def stored_as(trial: Trial, name: str, cache_dtype: torch.dtype, **scales: Any) 
     return {name: replace(layer, spec=replace(layer.spec, cache_dtype=cache_dtype), **scales)}
 
 
-def narrow_heads(cache_dtype: torch.dtype) -> dict[str, Layer]:
-    return {"attention": Paged(hal.Attention(4, 2, head_dim=32, cache_dtype=cache_dtype))}
-
-
 def attend_to_one(rig: Rig, k: Tensor | None, v: Tensor | None, **scales: Any) -> Any:
     """With one key the output is its value, as the cache holds it."""
     step = rig.plan(hal.Batch([0], [1], [[1]]))
-    q = torch.zeros(1, 4, 32, dtype=rig.dtype, device=rig.device)
+    q = torch.zeros(1, 4, rig.layers["attention"].spec.head_dim, dtype=rig.dtype, device=rig.device)
     return step.attention("attention", q, k, v, **scales)
 
 
@@ -73,8 +68,10 @@ def fp8_variants_are_not_confused(
     trial: Trial, cache_dtype: torch.dtype, one: int, byte: int, value: float
 ) -> None:
     """`byte` is a number in this encoding and NaN in the other."""
-    rig = trial.open(layers=narrow_heads(cache_dtype))
-    ones = torch.ones(1, 2, 32, dtype=rig.dtype, device=rig.device)
+    rig = trial.open(layers=stored_as(trial, "attention", cache_dtype))
+    ones = torch.ones(
+        1, 2, rig.layers["attention"].spec.head_dim, dtype=rig.dtype, device=rig.device
+    )
     assert (attend_to_one(rig, ones, ones, k_scale=1.0, v_scale=1.0) == 1).all()
     cell = rig.runtime.caches["attention"]["v"].view(torch.uint8)[1, 0]
     assert (cell == one).all()
@@ -85,13 +82,15 @@ def fp8_variants_are_not_confused(
 @case(role="write")
 @each("cache_dtype", NARROW)
 def writes_round_to_nearest_and_saturate(trial: Trial, cache_dtype: torch.dtype) -> None:
-    rig = trial.open(layers=narrow_heads(cache_dtype))
+    rig = trial.open(layers=stored_as(trial, "attention", cache_dtype))
     largest = 127 if cache_dtype == torch.int8 else torch.finfo(cache_dtype).max  # on both sides
     # No value here is half-way between two of any encoding, and some round up to a power of two.
     values = torch.tensor(
         [1.03125, 1.09375, 1.96875, 3.90625, 5.6875, 0.7109375, 0, largest * 1.125]
     )
-    values = torch.cat([values, -values[:-2], -values[-1:], values[:1]]).repeat(4).view(1, 2, 32)
+    values = torch.cat([values, -values[:-2], -values[-1:], values[:1]]).repeat(
+        1, 2, rig.layers["attention"].spec.head_dim // 16
+    )
     v = (values / 4).to(rig.device, rig.dtype)
     rounded = values.round() if cache_dtype == torch.int8 else values
     want = rounded.clamp(-largest, largest).to(cache_dtype)

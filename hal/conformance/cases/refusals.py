@@ -8,7 +8,16 @@ import torch
 
 import hal
 from hal.conformance.case import case, each
-from hal.conformance.harness import FAMILIES, LIMITS, MemoryImage, Rig, Row, assert_names, poisoned
+from hal.conformance.harness import (
+    CATALOGUE,
+    FAMILIES,
+    LIMITS,
+    MemoryImage,
+    Rig,
+    Row,
+    assert_names,
+    poisoned,
+)
 from hal.conformance.trial import Trial
 
 GOOD: dict[str, Any] = {"past": [20, 0], "new": [2, 6], "pages": [[11, 12], [13]], "slots": [5, 7]}
@@ -194,7 +203,8 @@ def a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig: Rig, name: str) ->
         ("mla", {"latent_scale": 0.5}, "latent_scale"),
     ],
 )
-def no_argument_is_ignored(rig: Rig, name: str, wrong: dict[str, Any], named: str) -> None:
+def no_argument_is_ignored(trial: Trial, name: str, wrong: dict[str, Any], named: str) -> None:
+    rig = trial.open(layers={name: CATALOGUE[name]})
     work = rig.prepare(Row(rig.sequence(), 3))
     wrong = {k: v.to(rig.device) if isinstance(v, torch.Tensor) else v for k, v in wrong.items()}
     assert_names(refusal(rig.call, rig.plan(work.batch), name, work.inputs[name], **wrong), named)

@@ -18,6 +18,6 @@ def random_schedules_equal_one_pass(trial: Trial, name: str) -> None:
         raise Declined("too slow under emulation, where the plain layers stand for the variants")
     for seed in SEEDS[: 2 if emulated else 8 if name in CACHED else 3]:
         rig = trial.open(name, num_pages=128, context_chunk=48)
-        other = trial.open(name, page_size=5, num_pages=400)
+        other = trial.open(name, page_size=trial.page_size(name, 5), num_pages=400)
         choices = random.Random(f"{name}/{trial.dtype}/{seed}")
         Schedule(rig, other, choices).play(5 if emulated else 12)

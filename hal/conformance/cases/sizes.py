@@ -51,10 +51,11 @@ def several_long_rows_in_a_larger_bucket(trial: Trial, name: str) -> None:
 @case(on_device=True)
 def one_key_broadcast_over_a_long_row(trial: Trial) -> None:
     """A token stride of 0 is a view like any other."""
-    layers = {"linear": trial.layer("linear").spec}
-    runtime = trial.runtime(layers, LIMITS, num_slots=1)
+    spec = trial.layer("linear").spec
+    runtime = trial.runtime({"linear": spec}, LIMITS, num_slots=1)
     q, k, v = (
-        torch.randn(600, 2, n, device=trial.driver.device).to(trial.dtype) for n in (32, 32, 16)
+        torch.randn(600, 2, n, device=trial.driver.device).to(trial.dtype)
+        for n in (spec.key_dim, spec.key_dim, spec.value_dim)
     )
     k, slopes = k[:1].expand(600, -1, -1), torch.full((2,), 0.1, device=trial.driver.device)
     broadcast, dense = (

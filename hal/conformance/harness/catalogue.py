@@ -57,6 +57,18 @@ MODEL_SIZED: dict[str, Layer] = {
     "mla-expand": Latent(_WIDE_LATENT, expand=True),
     "mla-odd": Latent(replace(_WIDE_LATENT, heads=3, scale=0.1)),
 }
+_WIDE_MAMBA = hal.Mamba2(heads=2, head_dim=64, state_size=128, groups=1)
+STAND_INS: dict[str, Layer] = MODEL_SIZED | {
+    "window": Paged(hal.Attention(heads=2, kv_heads=1, head_dim=128, window=7)),
+    "attention-fp8": Paged(replace(_WIDE, cache_dtype=torch.float8_e4m3fn), 0.75, 0.125),
+    "mla-fp8": Latent(replace(_WIDE_LATENT, cache_dtype=torch.float8_e4m3fn), latent_scale=0.75),
+    "conv": Conv(hal.CausalConv(channels=512, width=4)),
+    "mamba2": Mamba(_WIDE_MAMBA),
+    "mamba2-plain": Mamba(_WIDE_MAMBA, options=()),
+    "linear": Linear(hal.LinearAttention(heads=2, key_dim=128, value_dim=128)),
+    "delta": Delta(hal.GatedDelta(heads=2, key_heads=1, key_dim=128, value_dim=128)),
+    "delta-channel": Delta(hal.GatedDelta(2, 2, key_dim=128, value_dim=128, per_channel=True)),
+}
 
 # One plain layer of each family, for the cases that the variants would only repeat.
 PAGED = ("attention", "mla")
