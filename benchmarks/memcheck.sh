@@ -6,19 +6,19 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1 # or a stray address would land in the a
 
 check() {
     compute-sanitizer --tool memcheck --error-exitcode 1 \
-        python -m pytest -q --driver cuda tests/contract/test_kit.py -k "$1/ and bfloat16 and ($2)" 2>&1 |
-        tail -n 2 | sed "s/^/$1, $2: /"
+        python -m hal conformance --driver cuda --workers 0 --only "$1*/$2*/bfloat16" 2>&1 |
+        tail -n 2 | sed "s|^|$1, $2: |"
 }
 
 running=()
 for file in forks rows; do
-    for layer in mamba2 linear delta conv "attention or window" mla; do
-        check "$file" "$layer" &
+    for layer in mamba2 linear delta conv attention mla; do
+        check "$file/" "$layer" &
         running+=($!)
     done
 done
-for layer in mamba2 linear delta; do
-    check sizes "$layer and not shapes_near" &
+for cases in a_long_row sev; do
+    check "sizes/$cases" "" &
     running+=($!)
 done
 status=0
