@@ -204,8 +204,17 @@ def delta_decode(
         known, y = known * faded(since)[:, None], y * faded(since)[:, None]
         between = faded(tl.where(age[:, None] >= age, since[:, None] - since, 0.0))
         square = tl.zeros([S.ring, S.ring], tl.float32)
-        overlaps = dot(keys, tl.trans(keys), square, "ieee") * between
-        scores = dot(queries, tl.trans(keys), square, "ieee") * between
+        overlaps, scores = square, square
+        if S.exact:  # without a matrix unit, whole keys would spill registers by the thousand
+            for low in steps(0, S.key_block, 16):
+                piece = load_rows(window_at, fresh | old, low + tl.arange(0, 16), S.keys)
+                asked = load_rows(queries_at, fresh, low + tl.arange(0, 16), S.keys)
+                overlaps = dot(piece, tl.trans(piece), overlaps, "ieee")
+                scores = dot(asked, tl.trans(piece), scores, "ieee")
+        else:
+            overlaps = dot(keys, tl.trans(keys), overlaps, "ieee")
+            scores = dot(queries, tl.trans(keys), scores, "ieee")
+        overlaps, scores = overlaps * between, scores * between
     known = _read(tl.where(old, overlaps, 0.0), u, known, S)
     y = _read(tl.where(old, scores, 0.0), u, y, S)
 

@@ -87,7 +87,8 @@ def _unit(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @inline
 def _times(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
     zeros = tl.zeros([a.shape[0], b.shape[1]], tl.float32)
-    return dot(_unit(a, S), _unit(b, S), zeros, "tf32x3" if S.precision == "tf32" else "ieee")
+    split: tl.constexpr = S.precision == "tf32" and S.key_block <= 128  # or its halves would spill
+    return dot(_unit(a, S), _unit(b, S), zeros, "tf32x3" if split else "ieee")
 
 
 @inline

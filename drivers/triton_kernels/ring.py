@@ -40,13 +40,9 @@ class TritonRing(TritonKernel[S]):
             return f"{drafts} drafts need a ring of {ring}, and it takes at most {MOST_RING}"
         # Keys and queries of the window, a block of the state, and the window's scores.
         operands = (2 * ring + 32) * padded(keys) + ring * ring
-        if operands * cls._operand_bytes(setup) > machine.shared:
+        if operands * (2 if setup.dtype == torch.bfloat16 else 4) > machine.shared:
             return f"{drafts} drafts of {keys} keys pass {machine.shared} bytes of shared memory"
         return None
-
-    @classmethod
-    def _operand_bytes(cls, setup: Setup[Any]) -> int:
-        return 2 if setup.dtype == torch.bfloat16 else 4
 
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)

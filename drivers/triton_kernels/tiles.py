@@ -176,12 +176,11 @@ class RingTiles(NamedTuple):
 
 
 def delta_decode(machine: Machine, dtype: torch.dtype, ring: int) -> RingTiles:
-    """Four programs to a processor, so that some load while the others solve."""
-    if dtype == torch.bfloat16 and machine.nvidia and ring == 16:
-        return RingTiles(128, 16, 4, 5, 128)
-    return RingTiles(
-        64 if ring <= 32 else 32, 16, 4 if ring <= 32 else 8, 3 if machine.nvidia else 1
-    )
+    """Several programs to a processor, so that some load while the others solve."""
+    if dtype == torch.bfloat16 and machine.nvidia and ring <= 32:
+        return RingTiles(128, 16, ring // 4, 5, 128)
+    stages = 3 if machine.nvidia else 1
+    return RingTiles(64, 16, 4, stages) if ring <= 32 else RingTiles(32, 16, 8, stages)
 
 
 def delta_probe(ring: int) -> RingTiles:

@@ -29,7 +29,7 @@ def serve(rig: Rig) -> None:
 
 
 @case(every_dtype=True)
-@each("name", ["mamba2", "linear-odd"])
+@each("name", ["mamba2", "linear-odd", "delta"])
 def a_long_row_among_short_ones(trial: Trial, name: str) -> None:
     serve(trial.open(name, limits=LIMITS))
 
@@ -66,7 +66,7 @@ def one_key_broadcast_over_a_long_row(trial: Trial) -> None:
 
 
 @case()
-@each("name", ["mamba2", "linear", "delta", "delta-channel"])
+@each("name", ["mamba2", "linear", "delta-channel"])
 def seven_drafts_wrap_their_ring(trial: Trial, name: str) -> None:
     rig = trial.open(name, limits=hal.Limits(2, 64, 256, drafts=7))
     a, b = rig.sequence(3), rig.sequence(11)

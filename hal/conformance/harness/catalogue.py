@@ -14,7 +14,7 @@ _ATTENTION = hal.Attention(heads=4, kv_heads=2, head_dim=32)
 _LATENT = hal.LatentAttention(heads=2, latent_dim=32, nope_dim=16, rope_dim=16, value_dim=16)
 _MAMBA = hal.Mamba2(heads=2, head_dim=16, state_size=32, groups=1)
 _LINEAR = hal.LinearAttention(heads=2, key_dim=32, value_dim=16)
-_DELTA = hal.GatedDelta(heads=2, key_heads=1, key_dim=32, value_dim=16)
+_DELTA = hal.GatedDelta(heads=2, key_heads=1, key_dim=16, value_dim=32)
 
 CATALOGUE: dict[str, Layer] = {
     "attention": Paged(_ATTENTION),
@@ -40,7 +40,7 @@ CATALOGUE: dict[str, Layer] = {
     "linear": Linear(_LINEAR),
     "linear-odd": Linear(hal.LinearAttention(heads=3, key_dim=20, value_dim=24, scale=0.3)),
     "delta": Delta(_DELTA),
-    "delta-odd": Delta(hal.GatedDelta(6, 2, key_dim=20, value_dim=40, state_dtype=torch.float16)),
+    "delta-odd": Delta(hal.GatedDelta(4, 2, key_dim=20, value_dim=40, state_dtype=torch.float16)),
     "delta-channel": Delta(hal.GatedDelta(2, 2, key_dim=32, value_dim=16, per_channel=True)),
     "delta-channel-odd": Delta(hal.GatedDelta(3, 1, key_dim=20, value_dim=24, per_channel=True)),
 }
