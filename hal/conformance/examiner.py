@@ -29,6 +29,7 @@ class Exam:
     patience: Patience
     one_dtype: bool = False  # a case goes on to the next dtype only for kernels that decline it
     shrunk: list[str] = field(default_factory=list)
+    refusals: dict[object, Trace] = field(default_factory=dict)  # by kernel, dtype and jobs
 
     def command(self, task: Task) -> str:
         words = ["hal", "conformance"]
@@ -45,13 +46,13 @@ class Examiner:
 
     def examine(self, first: Task) -> Iterator[Result]:
         """The driver's own choice, then each kernel that it passed over."""
-        pending, ran = [first], set[str]()
+        pending, ran, jobs = [first], set[str](), frozenset[str]()
         while pending:
             task = pending.pop(0)
             if task.kernel in ran:
                 continue
             began = time.monotonic()
-            trace = self.worker.run(task)
+            trace = self._run(task, jobs)
             result = self._result(task, trace, time.monotonic() - began)
             yield result
             if result.outcome != "declined":
@@ -60,7 +61,18 @@ class Examiner:
             if refused and self.exam.one_dtype and (other := _in_the_next_dtype(task.case)):
                 pending.append(task._replace(case=other))
             if task.kernel is None:
+                jobs = frozenset(trace.jobs)
                 pending += [Task(task.case, name) for name in trace.rivals]
+
+    def _run(self, task: Task, jobs: frozenset[str]) -> Trace:
+        """A kernel is not asked again about jobs that it declined. Most cases bring the same."""
+        if not (task.kernel and jobs):
+            return self.worker.run(task)
+        key = task.kernel, all_cases()[task.case].dtype, jobs
+        trace = self.exam.refusals.get(key) or self.worker.run(task)
+        if trace.ending and str(trace.ending.reason).startswith(f"{task.kernel} declined"):
+            self.exam.refusals[key] = trace
+        return trace
 
     def _result(self, task: Task, trace: Trace, seconds: float) -> Result:
         assert trace.ending

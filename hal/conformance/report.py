@@ -108,6 +108,7 @@ class Report:
             if any(row[outcome] for outcome in OUTCOMES):
                 idle = not row["passed"] + row["failed"]
                 note = "fallback" if row["fallback"] else row["reason"] if idle else ""
+                note = str(note).removeprefix(f"{name} declined: ")
                 numbers = f"{row['passed']:6}  {row['failed']:6}  {row['declined']:8}"
                 lines += [f"{name:{width}}  {numbers}  {note}".rstrip()]
         verdict = f"does not pass: {self.objection}" if self.objection else "passes"

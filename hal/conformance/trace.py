@@ -34,6 +34,12 @@ class Rivals(NamedTuple):
     names: tuple[str, ...]
 
 
+class Offered(NamedTuple):
+    """All that a kernel is told of a job, or that a layer has a model-sized stand-in."""
+
+    job: str
+
+
 class Planned(NamedTuple):
     batch: str
 
@@ -53,13 +59,14 @@ class Ending(NamedTuple):
     details: str | None = None
 
 
-Event: TypeAlias = Use | Rivals | Planned | Phase | Scenario | Ending
+Event: TypeAlias = Use | Rivals | Offered | Planned | Phase | Scenario | Ending
 
 
 @dataclass
 class Trace:
     uses: dict[Use, None] = field(default_factory=dict)  # the latest last
     rivals: dict[str, None] = field(default_factory=dict)
+    jobs: set[str] = field(default_factory=set)
     batches: list[str] = field(default_factory=list)
     phase: Phase = Phase.RUNNING
     scenario: Scenario | None = None
@@ -70,6 +77,8 @@ class Trace:
             self.uses[event] = self.uses.pop(event, None)
         elif isinstance(event, Rivals):
             self.rivals.update(dict.fromkeys(event.names))
+        elif isinstance(event, Offered):
+            self.jobs.add(event.job)
         elif isinstance(event, Planned):
             self.batches.append(event.batch)
         elif isinstance(event, Phase):

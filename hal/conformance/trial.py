@@ -18,7 +18,7 @@ from hal.conformance.case import DTYPES, Case, Declined, all_cases
 from hal.conformance.harness import CATALOGUE, LIMITS, Layer, Rig
 from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.scenario import Journal, Scenario
-from hal.conformance.trace import Ending, Phase, Task
+from hal.conformance.trace import Ending, Offered, Phase, Task
 from hal.conformance.watch import Refused, Tell, Watch
 from hal.plugins.discovery import describe
 
@@ -47,7 +47,9 @@ class Trial:
             self.case.function(**{name: given[name] for name in wanted})
 
     def layer(self, name: str) -> Layer:
-        self.resizable |= name in STAND_INS
+        if name in STAND_INS:
+            self.resizable = True
+            self.watch.tell(Offered(repr(STAND_INS[name].spec)))
         return (CATALOGUE | STAND_INS if self.model_sized else CATALOGUE)[name]
 
     def page_size(self, name: str, wanted: int) -> int:

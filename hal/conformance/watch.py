@@ -10,7 +10,7 @@ from unittest import mock
 
 import hal
 from hal.conformance.case import Declined
-from hal.conformance.trace import Event, Phase, Planned, Rivals, Use
+from hal.conformance.trace import Event, Offered, Phase, Planned, Rivals, Use
 from hal.ops.base import Spec
 from hal.plugins import Kernel, Setup
 from hal.plugins.choice import COMPOSED, Chooser
@@ -88,6 +88,8 @@ class _Chooser(Chooser):
 
     def _first(self, setup: Setup[Spec], indent: str, job: str, notes: list[str]) -> Kernel[Spec]:
         watch, noted = self._watch, len(notes)
+        sizes = setup.limits, setup.page_size, setup.parts, setup.context_chunk
+        watch.tell(Offered(repr((setup.spec, setup.role, *sizes, setup.device_lengths))))
         try:
             built = super()._first(setup, indent, job, notes)
         except hal.HalError as error:

@@ -69,6 +69,15 @@ def test_a_kernel_for_one_head_size_and_dtype_is_reached_in_a_quick_run(conforma
     assert "head_dim=128" in run.failed[0]["layers"][0]
 
 
+def test_a_refusal_is_remembered_only_for_the_same_jobs(conformance):
+    cases = "every_phase/attention/", "every_phase/window/", "padding_rows_anywhere/attention/"
+    fixed = "one_feature_on_heads_of_a_real_size/head_dim=64", "real_size/sinks"
+    run = conformance("picky", *cases, *fixed, flags=["--quick", "--workers", "0"])
+    outcomes = {c["id"]: c["outcome"] for c in run.cases if "bfloat16@" in c["id"]}
+    assert len(outcomes) == 5
+    assert ["=64" in name for name in outcomes if outcomes[name] != "failed"] == [True]
+
+
 def test_a_failure_is_shrunk_to_its_smallest_batch(conformance):
     run = conformance("lost-deepest-rollback", "drafts_is_withdrawn/delta/float32")
     [failure] = run.failed
