@@ -69,7 +69,7 @@ support: $(INSTALLED)
 
 # Without bytecode, each of the many processes would compile vLLM again.
 test-vllm: $(VLLM)/installed
-	PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
 
 test-vendors: $(VENDORS)/installed
 	$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)

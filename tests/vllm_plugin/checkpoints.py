@@ -16,6 +16,18 @@ _YARN = {"factor": 10.0, "beta_fast": 32.0, "beta_slow": 1.0}  # times the origi
 
 CHANGES = {
     "llama": {},
+    "gemma4_text": CONFIGS["llama"]
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,  # which read the caches of the first two
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 20,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": 16,
+        "tie_word_embeddings": True,
+    },
     "gemma2": {"tie_word_embeddings": True},
     "gpt_oss": {"rope_parameters": CONFIGS["gpt_oss"]["rope_parameters"] | _YARN},
     "deepseek_v3": {

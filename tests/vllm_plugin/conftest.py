@@ -1,4 +1,4 @@
-"""vLLM on hal, on this machine's CPU and on loopback. `make test-vllm` runs these."""
+"""vLLM on hal, on loopback. `make test-vllm` runs these on the CPU."""
 
 import os
 import sys
@@ -6,11 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 if find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]
 else:
     sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # for tiny_models
+    if not torch.cuda.device_count():
+        os.environ["HAL_DRIVER"] = "cpu"  # vLLM would find a GPU that is hidden from torch
     os.environ.update(
         HAL_VLLM="1",
         HAL_CHECK="1",  # reports a `past` that a slot cannot give

@@ -57,11 +57,11 @@ class Graphs:
     """Stands where vLLM's CUDAGraphWrapper does, and has the runner capture as it would."""
 
     def __init__(self, runner, sizes):
-        self.graphs, self.replays = {}, []
+        self.graphs, self.replays, self.eager = {}, [], []  # each by its count of tokens
         self._forward = runner.model.forward
         runner.model.forward = self
         config = runner.compilation_config
-        config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # the pieces only pad here
         config.cudagraph_capture_sizes, config.max_cudagraph_capture_size = sizes, max(sizes)
         groups = runner.kv_cache_config.kv_cache_groups
         runner._check_and_update_cudagraph_mode([set() for _ in groups], groups)
@@ -69,11 +69,12 @@ class Graphs:
         for mode, batches in runner.cudagraph_dispatcher.get_capture_descs():
             for batch in batches:
                 runner._warmup_and_capture(batch, mode, num_warmups=1)
-        self._capturing = False
+        self._capturing, self.eager = False, []
 
     def __call__(self, **inputs):
         context = get_forward_context()
         if context.cudagraph_runtime_mode != CUDAGraphMode.FULL:
+            self.eager.append(len(inputs["positions"]))
             return self._forward(**inputs)
         tokens = context.batch_descriptor.num_tokens
         if self._capturing:

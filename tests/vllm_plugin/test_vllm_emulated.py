@@ -5,6 +5,7 @@ import pytest
 from engines import NGRAM, started
 from graphs import Graphs
 from tiny_models import random_prompts
+from vllm.config import set_current_vllm_config
 
 
 @pytest.fixture(autouse=True)
@@ -33,17 +34,33 @@ def test_triton_kernels_on_strided_and_aliased_caches(checkpoint, family):
         engine.assert_drafts_were_accepted_and_rejected()
 
 
+def measure_memory(runner):
+    """As on a GPU: a run without caches, one on throwaway caches, and then the real ones."""
+    real = runner.kv_cache_config
+    runner.compilation_config.max_cudagraph_capture_size = 4
+    with set_current_vllm_config(runner.vllm_config):
+        runner._cleanup_profiling_kv_cache()
+        runner.profile_run()
+        runner._init_minimal_kv_cache_for_profiling()
+        runner.check_layers()
+        runner._cleanup_profiling_kv_cache()
+        runner.initialize_kv_cache(real)
+
+
 @pytest.mark.parametrize("family", ["nemotron_h", "bailing"])
 def test_graphs_serve_padded_batches(checkpoint, monkeypatch, family):
     monkeypatch.delenv("HAL_CHECK")
     with started(checkpoint(family), enable_prefix_caching=True) as engine:
-        graphs = Graphs(engine.runner, [2, 4])
+        measure_memory(engine.runner)
+        graphs = Graphs(engine.runner, [2, 4, 48])
         assert all(graph.launches for graph in graphs.graphs.values())
         engine.batches.clear()
         engine.check(random_prompts(1, engine.block_size - 2, 7), [3, 7, 5])
         decodes = [len(batch) for batch in engine.batches if all(row[1] == 1 for row in batch)]
         assert set(decodes) == {1, 2, 3}
         assert graphs.replays == [2 if rows <= 2 else 4 for rows in decodes]
+        tokens = sum(new for _, new, _ in engine.rows)
+        assert sum(graphs.eager) > tokens - sum(decodes)  # prefill was padded too
 
 
 def test_graphs_verify_drafts_with_lengths_on_the_device(checkpoint, monkeypatch):
@@ -51,9 +68,10 @@ def test_graphs_verify_drafts_with_lengths_on_the_device(checkpoint, monkeypatch
     model = checkpoint("nemotron_h")
     drafter = checkpoints.one_layer(checkpoint("llama"))
     drafting = {"method": "draft_model", "model": str(drafter), "num_speculative_tokens": 1}
+    drafting["draft_sample_method"] = "probabilistic"  # so that a hot sampler accepts many
     with started(model, speculative_config=drafting, ahead=True) as engine:
         graphs = Graphs(engine.runner, [4, 8])
-        engine.check(random_prompts(1, 20, 7), [6, 18, 12])
+        engine.check(random_prompts(1, 20, 7), [6, 14, 10], temperature=2.0)
         assert engine.on_device and set(graphs.replays) == {4, 8}
         engine.assert_drafts_were_accepted_and_rejected()
 

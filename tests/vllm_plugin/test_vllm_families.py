@@ -1,13 +1,19 @@
 """Each family, in batches that mix decode with prefill and cut prompts into chunks."""
 
+from types import SimpleNamespace
+
+import checkpoints
 import pytest
-from engines import NGRAM, started
-from tiny_models import random_prompts
+import torch
+from engines import NGRAM, TOLERANCE, error, started
+from tiny_models import assert_matches_in_half_precision, random_prompts
+from transformers.models.llama import modeling_llama
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The calls that one forward pass makes on hal.
 FAMILIES = {
     "gemma2": {"attention": 2},
+    "gemma4_text": {"attention": 4},
     "gpt_oss": {"attention": 2},
     "deepseek_v3": {"latent_attention": 2},
     "mamba2": {"causal_conv": 2, "mamba2": 2},
@@ -72,3 +78,37 @@ def test_every_stride_order_of_a_cache(checkpoint, monkeypatch, layout):
         [first, second] = (parts["k"] for parts in engine.runtime.caches.values())
         steps = dict(zip("BNHC", first.stride()), L=second.storage_offset())
         assert "".join(sorted(steps, key=steps.get, reverse=True)) == layout
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "granitemoehybrid", "qwen3_next"])
+def test_bfloat16(checkpoint, family):
+    with started(checkpoint(family), dtype="bfloat16", speculative_config=NGRAM) as engine:
+        prompts = random_prompts(5, 70, 1)
+        answers = [each.outputs[0] for each in engine.generate(prompts, 12)]
+        completions = [
+            SimpleNamespace(
+                tokens=list(each.token_ids),
+                logprobs=[top[token].logprob for token, top in zip(each.token_ids, each.logprobs)],
+            )
+            for each in answers
+        ]
+        assert_matches_in_half_precision(engine.model, prompts, completions, torch.bfloat16)
+
+
+def test_an_fp8_cache_uses_the_layers_scales(checkpoint, monkeypatch):
+    """The dense forward rounds its keys and values in the same way, and is far off without."""
+    model, scales = checkpoints.one_layer(checkpoint("llama")), (0.25, 4.0)
+    with started(model, kv_cache_dtype="fp8") as engine:
+        [layer] = engine.runner.mixers.layers.values()
+        layer._k_scale.fill_(scales[0]), layer._v_scale.fill_(scales[1])
+        [output] = engine.generate(random_prompts(60), 12)
+        assert error(model, output) > 100 * TOLERANCE
+
+        def rounded(
+            module, q, k, v, *others, attend=modeling_llama.eager_attention_forward, **named
+        ):
+            k, v = ((x / s).to(torch.float8_e4m3fn).float() * s for x, s in zip((k, v), scales))
+            return attend(module, q, k, v, *others, **named)
+
+        monkeypatch.setattr(modeling_llama, "eager_attention_forward", rounded)
+        assert error(model, output) <= TOLERANCE

@@ -26,6 +26,8 @@ def find_platform() -> str | None:
     from vllm.platforms import builtin_platform_plugins
 
     found = {name for name, probe in builtin_platform_plugins.items() if probe()}
+    if os.environ.get("HAL_DRIVER") == "cpu":
+        found = {"cpu"}
     if found & {"cuda", "rocm"}:
         return f"{__name__}.gpu.GpuPlatform"
     return None if found - {"cpu"} else f"{__name__}.cpu.platform.CpuPlatform"

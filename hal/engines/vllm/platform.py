@@ -20,6 +20,10 @@ class HalPlatform:
         for name in refusals.CACHE_FUSIONS:
             if getattr(passes, name) is None:
                 setattr(passes, name, False)
+        model, attention = vllm_config.model_config, vllm_config.attention_config
+        gemma4 = model is not None and model.hf_text_config.model_type == "gemma4_text"
+        if gemma4 and attention.backend and attention.backend.name == "TRITON_ATTN":
+            attention.backend = None  # vLLM's own choice, for the model's two head sizes
         super().apply_config_platform_defaults(vllm_config)  # type: ignore[misc]
 
     @classmethod

@@ -115,7 +115,7 @@ def served_layers(config: Any) -> dict[str, Any]:
     for name, layer in layers.items():
         kind = type(layer)
         if kind not in paged and not isinstance(layer, StateLayer):
-            raise refusal(f"layer {name!r}: it has no kernels for {kind.__name__}")
+            raise refusal(f"layer {name!r}, which is a {kind.__name__}")
         if kind not in paged and layer.is_draft_layer:
             raise refusal(f"layer {name!r}: vLLM never takes back a draft model's recurrent state")
         if kind in paged and (backend := layer.get_attn_backend()) is not paged[kind]:

@@ -4,14 +4,13 @@ import os
 from typing import Any
 
 import numpy as np
-import torch
 from vllm.logger import init_logger
 from vllm.v1.spec_decode.draft_model import DraftModelProposer
 from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.llm_base_proposer import SpecDecodeBaseProposer
+from vllm.v1.worker import mamba_utils
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
-from vllm.v1.worker.mamba_utils import MambaBuffers, MambaCopyBuffers, get_mamba_groups
 
 import hal
 from hal.engines.vllm import SETTING, enabled
@@ -21,11 +20,12 @@ from hal.engines.vllm.refusals import refusal
 from hal.engines.vllm.tables import Tables, drafter_batch
 
 logger = init_logger("vllm.hal")
+# It would move states between blocks before each step, and the runner has no hook for it.
+mamba_utils.preprocess_mamba = lambda *arguments, **options: None
 
 
 class HalRunner(GPUModelRunner):
     runtime: hal.Runtime
-    _mamba_bufs: Any
 
     def load_model(self, load_dummy_weights: bool = False) -> None:
         if not enabled():
@@ -62,7 +62,8 @@ class HalRunner(GPUModelRunner):
 
     def check_layers(self) -> None:
         """Run the model on padding, so that a tensor which hal refuses stops the start."""
-        self._dummy_run(1, force_attention=True, skip_eplb=True, is_profile=True)
+        tokens = min(16, self.max_num_tokens)  # with 1, a first compilation would fix that size
+        self._dummy_run(tokens, force_attention=True, skip_eplb=True, is_profile=True)
 
     def _close(self) -> None:
         self.__dict__.pop("runtime", None)
@@ -134,12 +135,7 @@ class HalRunner(GPUModelRunner):
         return {}
 
     def _get_mamba_bufs(self) -> Any:
-        if self._mamba_bufs is None:
-            spec = next(iter(get_mamba_groups(self.kv_cache_config)))
-            unused = self._make_buffer(1, dtype=torch.int64)
-            no_groups = MambaCopyBuffers(unused, unused, unused, [], spec)
-            self._mamba_bufs = MambaBuffers(no_groups, None)
-        return self._mamba_bufs
+        return mamba_utils.MambaBuffers(None, None)
 
     def _init_kv_zero_meta(self) -> None:
         pass

@@ -28,6 +28,8 @@ class StateBackend(Backend):
 class StateLayer(MambaBase):
     """To vLLM its state is one block of bytes. The parts of hal's slots lie in it side by side."""
 
+    slot_bytes = 0  # until `lay_out`
+
     def specs(self) -> dict[str, hal.Spec]:
         """The layer's mixers, by their names in the runtime."""
         raise NotImplementedError

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.layers.mamba.linear import bailing_linear_attn
 from vllm.third_party.flash_linear_attention.ops import layernorm_guard
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.v1.sample.ops import topk_topp_sampler
 
 from hal.engines.vllm.cpu import drafting, rejection
 from hal.engines.vllm.cpu.experts import Experts
@@ -33,6 +34,9 @@ def install() -> torch.library.Library:
     cpu_moe.CPUUnquantizedExperts = cpu_moe.X86CPUUnquantizedExperts = Experts
     cpu_moe.ArmCPUUnquantizedExperts = Experts
     layernorm_guard.rmsnorm_fn = bailing_linear_attn.layernorm_fn = _gated_rms_norm
+    # A step without drafts has no rows here, on which vLLM's version for a CPU fails.
+    keep = topk_topp_sampler.apply_top_k_only
+    topk_topp_sampler.apply_top_k_only = lambda logits, k: keep(logits, k) if len(k) else logits
     return library
 
 

@@ -36,6 +36,8 @@ class CpuPlatform(HalPlatform, cpu.CpuPlatform):
         if model is not None and model.quantization:
             raise refusal(f"{model.quantization} weights on a CPU: vLLM's wheel lacks the kernels")
         drafting = vllm_config.speculative_config
+        if drafting is not None and drafting.method == "ngram_gpu":
+            raise refusal("ngram_gpu on a CPU: use ngram")
         if drafting is not None and (method := drafting.rejection_sample_method) != "standard":
             raise refusal(f"rejection_sample_method={method} on a CPU")
         # vLLM changes these to suit its own CPU kernels.
