@@ -1,6 +1,7 @@
 """The kit under pytest."""
 
 import atexit
+import functools
 from collections.abc import Callable
 
 import pytest
@@ -9,17 +10,27 @@ from hal.conformance.examiner import Exam, Examiner
 from hal.conformance.run import choose
 from hal.conformance.trace import Task
 from hal.conformance.worker import Patience, Target
+from hal.errors import HalError
 
 
 def as_test(target: Target, quick: bool, one_dtype: bool) -> Callable[..., None]:
     tasks = choose((), quick, one_dtype)
     examiner = Examiner(Exam(target, Patience(None), one_dtype))
 
+    @functools.cache
+    def refusal() -> str | None:
+        """Why the driver does not start. One that does not is tried only once."""
+        try:
+            examiner.worker.facts()
+        except HalError as error:
+            return str(error)
+        atexit.register(examiner.worker.close)  # runs before multiprocessing waits for workers
+        return None
+
     @pytest.mark.parametrize("case", tasks, ids=[task.id for task in tasks])
     def test(case: Task, record_property: Callable[[str, object], None]) -> None:
-        examiner.worker.facts()
-        atexit.unregister(examiner.worker.close)
-        atexit.register(examiner.worker.close)  # after multiprocessing's, which waits for workers
+        if reason := refusal():
+            pytest.fail(reason, pytrace=False)
         results = list(examiner.examine(case))
         record_property("kernels", sorted({use.name for r in results for use in r.kernels}))
         record_property("fallback", any(result.fallback for result in results))

@@ -1,6 +1,6 @@
 """What a case has done so far, told event by event, so that the account outlives a crash."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
@@ -44,6 +44,13 @@ class Planned(NamedTuple):
     batch: str
 
 
+class Played(NamedTuple):
+    """A rig's scenario goes on with these steps."""
+
+    rig: int
+    more: Scenario
+
+
 class Phase(Enum):
     """What the case is doing, which decides how long it may be silent."""
 
@@ -59,7 +66,7 @@ class Ending(NamedTuple):
     details: str | None = None
 
 
-Event: TypeAlias = Use | Rivals | Offered | Planned | Phase | Scenario | Ending
+Event: TypeAlias = Use | Rivals | Offered | Planned | Played | Phase | Ending
 
 
 @dataclass
@@ -69,7 +76,7 @@ class Trace:
     jobs: set[str] = field(default_factory=set)
     batches: list[str] = field(default_factory=list)
     phase: Phase = Phase.RUNNING
-    scenario: Scenario | None = None
+    scenarios: dict[int, Scenario] = field(default_factory=dict)  # by rig, the latest last
     ending: Ending | None = None
 
     def note(self, event: Event) -> None:
@@ -83,10 +90,16 @@ class Trace:
             self.batches.append(event.batch)
         elif isinstance(event, Phase):
             self.phase = event
-        elif isinstance(event, Scenario):
-            self.scenario = event
+        elif isinstance(event, Played):
+            before = self.scenarios.pop(event.rig).steps if event.rig in self.scenarios else ()
+            self.scenarios[event.rig] = replace(event.more, steps=before + event.more.steps)
         else:
             self.ending = event
+
+    @property
+    def scenario(self) -> Scenario | None:
+        """That of the rig which took the last step."""
+        return next(reversed(self.scenarios.values()), None)
 
     @property
     def latest(self) -> str | None:

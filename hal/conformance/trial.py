@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import gc
 import inspect
+import itertools
 import os
 import tempfile
 import traceback
@@ -18,9 +19,11 @@ from hal.conformance.case import DTYPES, Case, Declined, all_cases
 from hal.conformance.harness import CATALOGUE, LIMITS, Layer, Rig
 from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.scenario import Journal, Scenario
-from hal.conformance.trace import Ending, Offered, Phase, Task
+from hal.conformance.trace import Ending, Offered, Phase, Played, Task
 from hal.conformance.watch import Refused, Tell, Watch
 from hal.plugins.discovery import describe
+
+_RIGS = itertools.count()
 
 
 class Trial:
@@ -72,8 +75,8 @@ class Trial:
         for layer in layers.values():
             self._require(layer.spec, options.get("limits", LIMITS), options.get("page_size"))
         rig, journal = Rig(self.driver, self.dtype, layers, **options), Journal(layers, options)
-        tell = self.watch.tell
-        rig.on_step = lambda rows, spare: tell(journal.add(rows, spare))
+        tell, number = self.watch.tell, next(_RIGS)
+        rig.on_step = lambda rows, spare: tell(Played(number, journal.add(rows, spare)))
         return rig
 
     def runtime(

@@ -66,12 +66,12 @@ class Watch:
             self.tell(Phase.RUNNING)
 
     def follow(self, kernel: Kernel[Spec], use: Use, rivals: Rivals) -> None:
-        run, tell = kernel.run, self.tell
+        run, tell, untold = kernel.run, self.tell, [rivals]
 
         def watched(plan: Any, call: Any, cache: Any, workspace: Any) -> None:
             tell(use)
-            if rivals.names:
-                tell(rivals)
+            if untold:
+                tell(untold.pop())
             run(plan, call, cache, workspace[: kernel.workspace])  # no more than it declared
 
         kernel.run = watched  # type: ignore[method-assign]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +12,10 @@ from hal.cli import app
 @pytest.fixture
 def faults(install):
     """The folder of the installed plugin."""
-    return install("faults", Path(__file__).with_name("faults.py").read_text())
+    here = Path(__file__).parent
+    folder = install("faults", (here / "plugin.py").read_text())
+    shutil.copy(here / "faults.py", folder)
+    return folder
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def _less(move: Move) -> Iterator[Move]:
 
 
 class Journal:
-    """Keeps the scenario of a rig up to date."""
+    """Turns a rig's steps into scenarios, one by one."""
 
     def __init__(self, layers: Mapping[str, Layer], options: Mapping[str, Any]) -> None:
         kept = {k: v for k, v in options.items() if k in _KEPT and not isinstance(v, dict)}
@@ -104,7 +104,7 @@ class Journal:
         self._lengths: dict[Sequence, int] = {}
 
     def add(self, rows: tuple[Row, ...], spare: int) -> Scenario:
-        """Note a step whose sequences do not hold its tokens yet."""
+        """What a step adds. Its sequences do not hold its tokens yet."""
         gaps: list[Moves] = []
         moves = []
         for row in rows:
@@ -119,6 +119,4 @@ class Journal:
             saved = tuple(position - past for position in row.snapshots)
             moves.append(Move(number, row.new, max(back, 0), row.drafts, source, saved))
             self._lengths[own] = past + row.new
-        steps = (*self._scenario.steps, *gaps, tuple(moves))
-        self._scenario = replace(self._scenario, steps=steps, spare=spare)
-        return self._scenario
+        return replace(self._scenario, steps=(*gaps, tuple(moves)), spare=spare)
