@@ -4,6 +4,8 @@ A program owns one (row, head, slice of the values), and sees the ring and the n
 window, as the scans' decode does. Every new k and q reads the checkpoint in one pass over its keys,
 and then the ring. Last the new tokens write in turn, each correcting those after it. So nothing in
 a draft, not even a NaN, reaches a token before it.
+
+With a decay per channel, q·k is no longer one product and a scale. `delta_probe` then runs first.
 """
 
 from dataclasses import dataclass

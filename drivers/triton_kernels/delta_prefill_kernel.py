@@ -101,6 +101,15 @@ def _scratch(
 
 
 @inline
+def _leave(
+    scratch: Args, part: tl.constexpr, start: tl.tensor, head: tl.tensor, count: tl.tensor,
+    x: tl.tensor, width: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    tokens = _scratch(scratch, part, start, head, count, width, S)
+    store_chunk(tokens, 0, 0, operand(x, S), width, width, S)
+
+
+@inline
 def _carries(scratch: Args, own: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """Where one chunk of one head keeps d_last."""
     return scratch[CARRIES] + (
@@ -168,12 +177,8 @@ def delta_prepare(
 
     if S.per_channel:
         carried = tl.exp2(_times(j <= i, decay, S))
-        queries = _scratch(scratch, QUERIES, packed, head, left, S.key_block, S)
-        store_chunk(
-            queries, 0, 0, operand(query * carried * S.scale, S), S.key_block, S.key_block, S
-        )
-        keys = _scratch(scratch, KEYS, packed, head, left, S.key_block, S)
-        store_chunk(keys, 0, 0, operand(key * carried, S), S.key_block, S.key_block, S)
+        _leave(scratch, QUERIES, packed, head, left, query * carried * S.scale, S.key_block, S)
+        _leave(scratch, KEYS, packed, head, left, key * carried, S.key_block, S)
         total = tl.sum(decay, 0)
         scores, overlaps = _pairs_by_channel(query, key, decay, S)
         key *= _unit(tl.exp2(_times(j > i, decay, S)), S)
@@ -185,16 +190,14 @@ def delta_prepare(
         overlaps = tl.where(j < i, _times(key, tl.trans(key), S) * between, 0.0)
 
     inverse = _inverse(overlaps * step[:, None], S)
-    mix = operand(_times(scores, inverse, S) * (step * S.scale)[None, :], S)
+    mix = _times(scores, inverse, S) * (step * S.scale)[None, :]
     if not S.per_channel:
         inverse *= faded(total - since)[:, None]
-    write = operand(_times(tl.trans(inverse), key, S) * step[:, None], S)
+    write = _times(tl.trans(inverse), key, S) * step[:, None]
 
     # Stores come last, because the fence before each matrix instruction would wait for them.
-    mixes = _scratch(scratch, MIXES, packed, head, left, S.chunk, S)
-    store_chunk(mixes, 0, 0, mix, S.chunk, S.chunk, S)
-    writes = _scratch(scratch, WRITES, packed, head, left, S.key_block, S)
-    store_chunk(writes, 0, 0, write, S.key_block, S.key_block, S)
+    _leave(scratch, MIXES, packed, head, left, mix, S.chunk, S)
+    _leave(scratch, WRITES, packed, head, left, write, S.key_block, S)
     tl.store(_carries(scratch, own, S), faded(total))
     if not S.per_channel:
         scales = scratch[SCALES] + own * (2 * S.chunk) + index
