@@ -14,7 +14,7 @@ def triton_only(monkeypatch):
     monkeypatch.setenv("HAL_FALLBACKS", "0")
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "bailing"])
+@pytest.mark.parametrize("family", ["granitemoehybrid", "bailing", "qwen3_next"])
 def test_triton_kernels_on_strided_and_aliased_caches(checkpoint, family):
     options = {"enable_prefix_caching": True, "speculative_config": NGRAM}
     with started(checkpoint(family), max_num_batched_tokens=24, **options) as engine:

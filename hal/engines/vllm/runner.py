@@ -57,6 +57,10 @@ class HalRunner(GPUModelRunner):
         self.runtime = self.mixers.open(groups)
         super().initialize_kv_cache(kv_cache_config, is_profiling, **options)
         self.runtime.bind(self.mixers.caches())
+        # vLLM chooses its graphs before it allocates, and `bind` may change a kernel.
+        whole = self.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        if whole and not self.runtime.can_capture(self._bucket(1, 1)):
+            raise refusal("whole graphs on these caches: set cudagraph_mode to PIECEWISE")
         if not is_profiling:
             logger.info("hal runs the sequence mixers.\n%s", self.runtime.explain())
 
