@@ -13,7 +13,7 @@ from hal.conformance.watch import Refused
 from hal.conformance.worker import InProcess, Patience, Target, Worker
 
 SHRUNK_FAILURES = 5  # in one run; a later one is shrunk by the command that repeats it
-SHRINK_SECONDS = 10
+SHRINK_SECONDS = 30  # for the first; each later one gets half as long
 SETTINGS = ("HAL_", "TRITON_INTERPRET")  # the variables that a repeat needs
 
 
@@ -102,8 +102,9 @@ class Examiner:
         """The trace of the smallest scenario found that fails likewise, if the whole one does."""
         if failed.scenario is None or len(self.exam.shrunk) >= SHRUNK_FAILURES:
             return None
+        deadline = time.monotonic() + SHRINK_SECONDS / 2 ** len(self.exam.shrunk)
         self.exam.shrunk.append(task.id)
-        deadline, best, tried = time.monotonic() + SHRINK_SECONDS, None, []
+        best, tried = None, []
         candidates = iter([failed.scenario])
         while (scenario := next(candidates, None)) and time.monotonic() < deadline:
             if scenario not in tried:

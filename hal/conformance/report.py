@@ -46,7 +46,7 @@ class Result:
     def failure(self, details: bool = False) -> str:
         lines = [textwrap.shorten(self.reason or "", 600)]
         if self.batches:
-            title = "the smallest batch that shows it" if self.smallest else "its last batch"
+            title = "the smallest batch found to show it" if self.smallest else "its last batch"
             lines += [f"{title}, on {' and '.join(self.layers)}:" if self.layers else f"{title}:"]
             *before, last = self.batches
             lines += [*(f"  after {batch}" for batch in before), f"  {last}"]

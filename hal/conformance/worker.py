@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -70,13 +71,13 @@ class Target:
 class Patience:
     """How long a case may be silent. All workers share one.
 
-    A kernel that has hung gets ten times the longest silence that ended, since it may hang in
-    hundreds of cases, and the run has failed already.
+    A kernel that has hung gets a few times the longest silence that ended, and less with each
+    hang: it may hang in hundreds of cases, and the run has failed already.
     """
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
-        self.hung: set[tuple[str | None, Phase]] = set()
+        self.hangs: Counter[tuple[str | None, Phase]] = Counter()
         self.longest = dict.fromkeys(Phase, 0.3)
 
     def limit(self, trace: Trace, facts: Mapping[str, Any]) -> float | None:
@@ -85,8 +86,8 @@ class Patience:
         native = (facts["device"], facts["evidence"]) == ("cpu", "device")
         seconds = self.seconds or (20 if native else 120)
         seconds *= OPENING_FACTOR if trace.phase is Phase.OPENING else 1
-        again = (trace.latest, trace.phase) in self.hung
-        return min(seconds, 10 * self.longest[trace.phase]) if again else seconds
+        hangs = self.hangs[trace.latest, trace.phase]
+        return min(seconds, max(3, 10 - hangs) * self.longest[trace.phase]) if hangs else seconds
 
 
 class InProcess:
@@ -163,7 +164,7 @@ class Worker:
             while trace.ending is None:
                 limit, began = patience.limit(trace, facts), time.monotonic()
                 if not self._pipe.poll(limit):
-                    patience.hung.add((trace.latest, trace.phase))
+                    patience.hangs[trace.latest, trace.phase] += 1
                     self._ask_for_its_stack()
                     return Ending("failed", f"it hung: no sign of life for {limit:.3g} s", "hang")
                 silence = time.monotonic() - began

@@ -19,8 +19,9 @@ def faults(install):
 
 
 @pytest.fixture
-def conformance(faults, tmp_path):
-    """Runs the command, and returns its status, its text and its report."""
+def conformance(faults, tmp_path, monkeypatch):
+    """Runs the command, and returns its report with its text."""
+    monkeypatch.setattr("hal.conformance.examiner.SHRINK_SECONDS", 600)  # however busy the machine
 
     def run(driver, *only, flags=("--workers", "0")):
         file = tmp_path / "report.json"

@@ -45,12 +45,12 @@ def assert_lse_close(
     """An LSE is a logarithm, so its error is absolute; -inf must match exactly."""
     assert got is not None and want is not None, f"{what} is missing"
     assert got.dtype == torch.float32, f"{what} is {got.dtype}"
-    torch.testing.assert_close(
-        got.to(want.device).double(),
-        want.double(),
-        atol=TOLERANCE[dtype],
-        rtol=TOLERANCE[dtype] / 4,
-        msg=lambda message: f"{what}: {message}",
+    assert got.shape == want.shape, f"{what}: shape {tuple(got.shape)}, not {tuple(want.shape)}"
+    got, want = got.to(want.device).double(), want.double()
+    bad = ~torch.isclose(got, want, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype] / 4)
+    assert not bad.any(), (
+        f"{what}: {bad.sum()} of {bad.numel()} entries are off, first {bad.nonzero()[0].tolist()}: "
+        f"{got[bad][0]:.6g}, not {want[bad][0]:.6g}"
     )
 
 
