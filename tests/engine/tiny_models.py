@@ -99,6 +99,15 @@ _VISION = {
     "image_size": 8,
     "patch_size": 4,
 }
+_QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+    "patch_size": 4,
+}
 
 # A name is a model_type, and after a hyphen a second form of that family.
 CONFIGS = {
@@ -154,9 +163,9 @@ CONFIGS = {
     ),
     "qwen3_next": _DELTA_EXPERTS,
     "qwen3_5_text": _DELTA,
-    "qwen3_5": {"text_config": _DELTA},
+    "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
     "qwen3_5_moe_text": _DELTA_EXPERTS,
-    "qwen3_5_moe": {"text_config": _DELTA_EXPERTS},
+    "qwen3_5_moe": {"text_config": _DELTA_EXPERTS, "vision_config": _QWEN_VISION},
     "kimi_linear": dict(
         _LATENT,
         num_experts=2,
@@ -178,6 +187,12 @@ def write_config(folder, name, **changes):
     return folder
 
 
+def _auto(config):
+    """The class that published checkpoints are saved from, which keeps a vision tower's names."""
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
 def saved(tmp_path_factory, name):
     """The folder of a family's checkpoint, whose weights are exact in every dtype."""
     folder = tmp_path_factory.getbasetemp() / f"tiny-{name}"
@@ -187,7 +202,7 @@ def saved(tmp_path_factory, name):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         config = transformers.AutoConfig.from_pretrained(folder)
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = _auto(config).from_config(config, attn_implementation="eager")
         for key, weight in model.named_parameters():
             # The usual initial weights are so small that a wrong mixer would hardly show.
             if key.endswith(("A_log", "dt_bias")):
@@ -205,9 +220,8 @@ def saved(tmp_path_factory, name):
 
 @functools.lru_cache(maxsize=2)
 def _reference(folder, dtype):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager"
-    ).eval()
+    auto = _auto(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
 
 def oracle(folder, prompt, generated, dtype=torch.float32):
