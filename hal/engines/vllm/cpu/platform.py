@@ -1,5 +1,6 @@
 """vLLM's CPU platform, without the C++ operators that its CUDA wheel lacks."""
 
+import os
 from typing import Any
 
 from vllm.platforms import cpu
@@ -8,6 +9,9 @@ from hal.engines.vllm.platform import HalPlatform
 from hal.engines.vllm.refusals import refusal
 
 CACHE_BYTES = 1 << 30  # unless told; vLLM would take nearly all of the machine's memory
+
+# vLLM is about to decide whether to sample in Triton, and does if a GPU shows or this is empty.
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
 
 class CpuPlatform(HalPlatform, cpu.CpuPlatform):
