@@ -68,7 +68,7 @@ def merge_weighs_each_token_and_head(rig: Rig, shape: tuple[int, ...]) -> None:
     assert_lse_close(lse, lses.double().logsumexp(0), torch.float32)
 
 
-@case(role="merge")
+@case(role="merge", every_dtype=True)
 @each("name", ["ragged"])
 def merging_empty_parts_is_safe(rig: Rig, name: str) -> None:
     part = rig.run(Row(rig.sequence(), 3))[0][name]
