@@ -1,7 +1,7 @@
 """The `cuda` driver, for NVIDIA GPUs. Emulated, it takes Hopper's tiles."""
 
-import os
 from collections.abc import Sequence
+from glob import glob
 from typing import Any
 
 import torch
@@ -23,9 +23,8 @@ class CudaDriver(TritonDriver):
 
     @classmethod
     def present(cls) -> bool:
-        return bool(torch.version.cuda and torch.cuda.device_count()) or os.path.exists(
-            "/dev/nvidia0"
-        )
+        """A container is given its GPUs under the host's numbers."""
+        return bool((torch.version.cuda and torch.cuda.device_count()) or glob("/dev/nvidia[0-9]*"))
 
     @classmethod
     def unavailable(cls) -> str | None:
