@@ -12,6 +12,7 @@ from hal.engines.families import FAMILIES
 from hal.engines.mixers import Model
 
 transformers = pytest.importorskip("transformers")
+WRAPPERS = {"gemma3", "qwen3_5", "qwen3_5_moe"}  # of a text model, which is a family of its own
 
 
 def built(folder, name):
@@ -34,7 +35,7 @@ def spelt_out(spec):
     return fields
 
 
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma3"}))
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - WRAPPERS))
 def test_the_specs_are_those_that_the_engine_takes_from_the_modules(tmp_path, name):
     plan, module = built(tmp_path, name)
     theirs = Model(module, FAMILIES[name]).layers
