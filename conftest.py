@@ -36,13 +36,10 @@ def pytest_configure(config):
         importlib.import_module("ascend.plugin")
 
 
-def chosen(config):
-    return config.getoption("driver") or ["cpu", "cuda"]
-
-
 def pytest_generate_tests(metafunc):
     if "driver" in metafunc.fixturenames:
-        metafunc.parametrize("driver", chosen(metafunc.config), indirect=True, scope="session")
+        names = metafunc.config.getoption("driver") or ["cpu", "cuda"]
+        metafunc.parametrize("driver", names, indirect=True, scope="session")
 
 
 def available(name):
@@ -52,13 +49,15 @@ def available(name):
 def pytest_collection_modifyitems(config, items):
     on_device = {status.name for status in hal.drivers() if status.available}
     usual = "bfloat16" if config.getoption("model_sized") else "float32"
+    # The whole kit takes minutes in the interpreter: `make matrix` runs it, and so does --driver.
+    examined = config.getoption("driver") or on_device
     kept, dropped = [], []
     for item in items:
         params = getattr(item, "callspec", None) and item.callspec.params
         name, dtype = (params.get(key) if params else None for key in ("driver", "dtype"))
         slow = name and name not in on_device and dtype in DTYPES and dtype != usual
         wanted = config.getoption("all_dtypes") or item.get_closest_marker("every_dtype")
-        unasked = item.path.name == "test_kit.py" and item.originalname[5:] not in chosen(config)
+        unasked = item.path.name == "test_kit.py" and item.originalname[5:] not in examined
         (dropped if unasked or (slow and not wanted) else kept).append(item)
         if item.get_closest_marker("gpu") and not on_device & ({name or "cuda"} - {"cpu"}):
             item.add_marker(pytest.mark.skip(reason="needs a driver on a real accelerator"))

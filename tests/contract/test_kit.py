@@ -1,4 +1,4 @@
-"""The contract's tests are the conformance kit. `--driver` says which of these run."""
+"""The contract's tests are the conformance kit. Drivers with a device run, or `--driver`'s."""
 
 import hal
 from hal.conformance import suite
