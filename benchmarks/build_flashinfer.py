@@ -1,10 +1,10 @@
 """Builds the FlashInfer modules that hal's benchmark and tests use on sm_90. It needs no GPU.
 
-    python benchmarks/build_flashinfer.py ARCHIVE.tar.xz [PATTERN]...
+    python benchmarks/build_flashinfer.py ARCHIVE.tar.xz [PATTERN]... [--float16]
 
-It needs FlashInfer, nvcc, ninja and a C compiler. Patterns such as "bench/*" pick among the
-modules, which are all for bfloat16. On the machine with the GPU, unpack the archive in the folder
-that holds the package `flashinfer`, which must be the same release.
+It needs FlashInfer, nvcc with cuRAND's headers, ninja and a C compiler. Patterns such as "bench/*"
+pick among the modules. On the machine with the GPU, unpack the archive in the folder that holds
+the package `flashinfer`, which must be the same release.
 """
 
 import argparse
@@ -74,6 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog=f"Modules: {', '.join(MODULES)}")
     parser.add_argument("archive", type=Path)
     parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--float16", action="store_true", help="in place of bfloat16")
     args = parser.parse_args()
     for pattern in args.patterns:
         if not any(fnmatchcase(name, pattern) for name in MODULES):
@@ -86,6 +87,8 @@ def main() -> None:
         generators = import_module("flashinfer.jit.attention.modules")
         for name, (generator, arguments) in MODULES.items():
             if any(fnmatchcase(name, pattern) for pattern in args.patterns):
+                if args.float16:
+                    arguments = tuple(torch.float16 if x is BF16 else x for x in arguments)
                 started, spec = time.monotonic(), getattr(generators, generator)(*arguments)
                 spec.build()
                 built.append(spec.jit_library_path)
