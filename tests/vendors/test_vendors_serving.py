@@ -12,6 +12,7 @@ import hal
 from hal.conformance.cases.graphs import Replay
 from hal.conformance.cases.real_shapes import REAL
 from hal.conformance.harness import PAD, Rig, Row
+from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.layers import Latent, Ragged
 
 from .emulation import flashinfer_host, flashinfer_modules
@@ -135,7 +136,8 @@ def test_fa3_is_bounded_in_what_it_allocates_for_splits(monkeypatch):
 @emulated
 def test_the_build_script_lists_the_modules_that_these_layers_load(pytestconfig):
     script = runpy.run_path(pytestconfig.rootpath / "benchmarks" / "build_flashinfer.py")
-    specs = {layer.spec for layer in (*LAYERS.values(), *REAL.values()) if layer.has_lse}
+    layers = *LAYERS.values(), *STAND_INS.values(), *REAL.values()
+    specs = {layer.spec for layer in layers if layer.has_lse}
     specs.add(replace(LAYERS["attention"].spec, cache_dtype=torch.float8_e5m2))
     with leading("flashinfer") as driver:
         flashinfer_host.forget_modules()
