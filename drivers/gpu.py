@@ -57,6 +57,7 @@ class TritonDriver(hal.Driver):
             properties = torch.cuda.get_device_properties(device)
         super().__init__(device)
         self._machine = self._describe(properties)
+        self._index = None if properties is None else device.index
 
     @abstractmethod
     def _describe(self, properties: Any) -> Machine:
@@ -76,6 +77,10 @@ class TritonDriver(hal.Driver):
 
     def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
         return torch_kernels.KERNELS
+
+    def stream(self) -> torch.Stream | None:
+        """Every call asks, and torch answers sooner for a number than for a device."""
+        return None if self._index is None else torch.accelerator.current_stream(self._index)
 
     def capturing(self) -> bool:
         return not self.emulated and torch.cuda.is_current_stream_capturing()

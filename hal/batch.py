@@ -149,8 +149,10 @@ def live_rows(batch: Batch) -> Live:
     else:
         drafts = as_ints("drafts", pick("drafts", batch.drafts, rows, total))
         require_range("drafts", drafts, INT32_MAX, "a count of tokens", rows)
-    start = starts(new)
-    tokens = int(start[-1] + new[-1]) if longest else 0
+    start, tokens = np.arange(len(new)), len(new)
+    if longest > 1:
+        start = starts(new)
+        tokens = int(start[-1] + new[-1])
     return Live(total, tokens, longest, rows, start, new, past, drafts)
 
 

@@ -33,6 +33,7 @@ class Service:
         self.layers: list[Layer] = []
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
+        self.write = choice.kernels.get("write")
 
 
 class Context(NamedTuple):
@@ -148,14 +149,15 @@ class Dispatcher:
     def _launch(self, layer: Layer, service: Service, call: Call) -> None:
         launches, locations, _ = self._plans[service]
         workspace = self._lane.workspace
-        if locations is not None and launches and isinstance(layer.spec, PagedSpec):
-            values, scales = layer.spec._written(call)
+        if service.write and locations is not None and launches:
+            values, scales = layer.spec._written(call)  # type: ignore[attr-defined]
             if values:
                 write = Write(values, scales, locations, self._bucket is None)
-                service.choice.kernels["write"].run(None, write, layer.cache, workspace)
+                service.write.run(None, write, layer.cache, workspace)
         for launch in launches:
-            if launch.tokens is None:
-                launch.kernel.run(launch.plan, call, layer.cache, workspace)
+            kernel, plan, tokens = launch
+            if tokens is None:
+                kernel.run(plan, call, layer.cache, workspace)
             else:
                 _run_adjacent(launch, service, call, layer.cache, workspace)
 

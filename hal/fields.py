@@ -38,6 +38,8 @@ def on_host(name: str, values: Any) -> Any:
 
 
 def as_ints(name: str, values: Any, axes: int = 1) -> Array:
+    if type(values) is np.ndarray and values.ndim == axes == 1 and values.dtype.kind in "iu":
+        return values.astype(np.int64)
     values = on_host(name, values)
     try:
         array = np.asarray(values)
@@ -64,13 +66,13 @@ def pick(name: str, values: Any, rows: Array, count: int) -> Any:
 
 def largest(values: Array) -> int:
     """Of integers, or 0 of none. A negative one counts as larger than all others."""
-    unsigned = values.astype(np.uint64)
-    return int(unsigned[unsigned.argmax()]) if len(values) else 0  # faster than max
+    unsigned = values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
+    return int(unsigned.item(unsigned.argmax())) if len(values) else 0  # faster than max
 
 
 def require_range(name: str, values: Array, most: int, limit: str, rows: Array | None) -> None:
     """Refuse the first value outside 0..most. `rows` gives the row of each, for the message."""
-    if len(values) and largest(values) > most:
+    if largest(values) > most:
         at = int(np.argmax((values < 0) | (values > most)))
         where = "" if rows is None else f"row {rows[at]}: "
         raise HalError(f"{where}{name} is {values[at]}, and must be from 0 to {most} ({limit})")
@@ -78,14 +80,15 @@ def require_range(name: str, values: Array, most: int, limit: str, rows: Array |
 
 def first_repeat(values: Array) -> Array:
     """The indices of the smallest value that occurs more than once; empty if none does."""
-    ordered = np.sort(values)
-    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-    return np.flatnonzero(values == repeats[0]) if len(repeats) else repeats
+    ordered = values.copy()
+    ordered.sort()
+    (repeats,) = (ordered[1:] == ordered[:-1]).nonzero()
+    return np.flatnonzero(values == ordered[repeats[0]]) if len(repeats) else repeats
 
 
 def for_group(name: str, value: Any, group: str, groups: Mapping[str, object]) -> Any:
     """A value given for all cache groups, or this group's entry in a dict; None if it has none."""
-    if not isinstance(value, Mapping):
+    if value is None or type(value) is np.ndarray or not isinstance(value, Mapping):
         return value
     for key in value:
         if key not in groups:

@@ -81,11 +81,11 @@ class Staging:
             setattr(call, name, getattr(call, name).clone(memory_format=torch.contiguous_format))
         length, shape = form.length, self._out.shape
         if not direct:
-            call.out = torch.empty((length, *shape), dtype=self._dtype, device=self._device)
+            call.out = torch.empty(length, *shape, dtype=self._dtype, device=self._device)
             if written < length:
                 call.out[written:].zero_()
         if lse:
-            call.lse = torch.empty((length, shape[0]), dtype=torch.float32, device=self._device)
+            call.lse = torch.empty(length, shape[0], dtype=torch.float32, device=self._device)
             if written < length:
                 call.lse[written:].fill_(-torch.inf)
 

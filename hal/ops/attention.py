@@ -102,8 +102,9 @@ class Attention(GroupedHeads, PagedSpec):
             raise HalError("pass both k and v, or None for both")
         if call.sinks is not None and not self.sinks:
             raise HalError("sinks were passed, and the spec has sinks=False")
-        check_scale("k_scale", call.k_scale, self.cache_dtype, device)
-        check_scale("v_scale", call.v_scale, self.cache_dtype, device)
+        if call.k_scale is not None or call.v_scale is not None:
+            check_scale("k_scale", call.k_scale, self.cache_dtype, device)
+            check_scale("v_scale", call.v_scale, self.cache_dtype, device)
 
     def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
         stored = self.cache_dtype or dtype

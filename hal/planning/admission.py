@@ -24,6 +24,7 @@ from hal.fields import (
 from hal.limits import Bucket, Limits
 
 SPARSEST = 8  # entries of a page table for each that is reached, up to which it is copied whole
+PAGE_TYPES = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Pages(NamedTuple):
@@ -106,11 +107,11 @@ def admit_pages(
         return Pages(live.new, live.new)
     table = pick("pages", needed("pages", batch.pages, group, groups), live.rows, live.total)
     size = group.page_size
-    last = (live.past + live.new + (size - 1)) // size
-    if group.window is None and marks is None and _is_dense(table, last):
-        block = table[:, : largest(last)]
-        if not check or _plainly_valid(block, live, last, group):
-            return Pages(block, np.arange(0, block.size, block.shape[1]))
+    final = (live.past if live.longest == 1 else live.past + live.new - 1) // size
+    block = _dense(table, final) if group.window is None and marks is None else None
+    if block is not None and (not check or _plainly_valid(block, live, final, group)):
+        return Pages(block, np.arange(0, block.size, block.shape[1]))
+    last = final + 1
     first = np.zeros_like(last)
     if group.window is not None:
         first = np.maximum(live.past - (group.window - 1), 0) // size
@@ -130,33 +131,28 @@ def admit_pages(
     return Pages(flat, base)
 
 
-def _is_dense(table: Any, last: Array) -> bool:
-    """Whether it is an array, wide enough, that is quicker to copy than to pick from."""
-    return (
-        isinstance(table, np.ndarray)
-        and table.ndim == 2
-        and table.dtype in (np.int32, np.int64)
-        and (width := largest(last)) <= table.shape[1]
-        and width * len(last) <= SPARSEST * last.sum()
-    )
+def _dense(table: Any, final: Array) -> Array | None:
+    """The columns that the rows reach, if they are quicker to copy than to pick from."""
+    if isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype in PAGE_TYPES:
+        width, reached = largest(final) + 1, int(np.add.reduce(final)) + len(final)
+        if width <= table.shape[1] and width * len(final) <= SPARSEST * reached:
+            return table[:, :width]
+    return None
 
 
-def _plainly_valid(block: Array, live: Live, last: Array, group: Group) -> bool:
+def _plainly_valid(block: Array, live: Live, final: Array, group: Group) -> bool:
     """A quick yes for rows that each write one page or two. A no leaves it to the full check."""
     if live.longest > group.page_size:
         return False
-    row = np.arange(len(block))
-    outside = block.view(f"u{block.itemsize}") >= group.count
-    first = outside.argmax(1)
-    if (outside[row, first] & (first < last)).any():
+    written = block[np.arange(len(block)), final]
+    stops = block == written[:, None]  # a row's first stop must be its final page
+    stops |= block.view(f"u{block.itemsize}") >= group.count
+    if np.count_nonzero(stops.argmax(1) != final) or largest(written) >= group.count:
         return False
-    begin, end = live.past // group.page_size, last - 1
-    written = block[row, end]
-    if ((block == written[:, None]).argmax(1) != end).any():
-        return False
-    if live.longest > 1 and len(both := np.flatnonzero(begin != end)):
-        earlier = block[both, begin[both]]
-        if ((block[both] == earlier[:, None]).argmax(1) != begin[both]).any():
+    if live.longest > 1 and len(both := np.flatnonzero(live.past // group.page_size != final)):
+        begin = final[both] - 1
+        earlier = block[both, begin]
+        if np.count_nonzero((block[both] == earlier[:, None]).argmax(1) != begin):
             return False
         written = np.concatenate([written, earlier])
     return not len(first_repeat(written))

@@ -1,6 +1,7 @@
 """A lane's fixed buffers: the metadata of one step, and a workspace."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from hal.plugins.driver import Driver
 
 TABLE_ALIGN = 4  # ints
+KEPT_SPANS = 64
 PLACE_SHIFT = 32  # of a stand-in for a value on the device; see resident.py
 
 
@@ -46,6 +48,9 @@ class Lane:
                     self.first_held, dtype=torch.int32, device="cpu", pin_memory=True
                 )
         self.host: Array = self._staged.numpy()
+        # Slicing a tensor takes microseconds, and successive steps mostly ask for the same slices.
+        self.span = lru_cache(KEPT_SPANS)(partial(self.device.narrow, 0))  # of (offset, size)
+        self._staged_span = lru_cache(KEPT_SPANS)(partial(self._staged.narrow, 0))
 
     def begin(self, held: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Retire the lane's step. `held` are the next one's device tensors, with their places."""
@@ -83,8 +88,8 @@ class Lane:
         at = 0 if pairs is None else self.add_list(pairs)
         if (stream := self._driver.stream()) is not None:
             self.enter(stream)
-            used = slice(self._low, self._high)
-            self.device[used].copy_(self._staged[used], non_blocking=True)
+            used = self._low, self._high - self._low
+            self.span(*used).copy_(self._staged_span(*used), non_blocking=True)
             self._uploaded = stream.record_event(self._uploaded)
         for place, tensor in self._held:
             self.device[place : place + tensor.numel()].view(tensor.shape).copy_(tensor)

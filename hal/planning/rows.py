@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from hal.batch import Live
 from hal.fields import Array, largest, starts
 from hal.limits import Bucket
 from hal.planning.lane import Lane
@@ -55,19 +56,24 @@ class Rows:
         sources: Array | None = None,
         keys: Array | None = None,
         bucket: Bucket | None = None,
+        whole: Live | None = None,  # if these are all of a step's rows, which it has summed already
     ) -> None:
         zeros = np.zeros(len(new), np.int64)
         self._lane, self.lane = lane, lane.number
         self.start, self.new, self.past = start, new, past
-        self.drafts, self.slots, self.sources, self.keys = (
-            zeros if column is None else column for column in (drafts, slots, sources, keys)
-        )
+        self.drafts = zeros if drafts is None else drafts
+        self.slots = zeros if slots is None else slots
+        self.sources = zeros if sources is None else sources
+        self.keys = zeros if keys is None else keys
         self.bucket = bucket
+        if whole is None:
+            self._packed, longest = starts(new), largest(new)
+            self._total = int(self._packed[-1] + new[-1]) if len(new) else 0
+        else:
+            self._packed, self._total, longest = whole.start, whole.tokens, whole.longest
         self.count = bucket.rows if bucket else len(new)
-        self._packed = starts(new)
-        self._total = int(self._packed[-1] + new[-1]) if len(new) else 0
         self.tokens = bucket.tokens if bucket else self._total
-        self.max_new = bucket.max_new if bucket else largest(new)
+        self.max_new = bucket.max_new if bucket else longest
 
     @cached_property
     def table(self) -> tuple[Tensor, int, int]:
@@ -95,7 +101,7 @@ class Rows:
         """
         at = self._lane.reserve(values.size)
         self._lane.host[at : at + values.size] = values.ravel()
-        return self._lane.device[at : at + values.size].view(values.shape)
+        return self._lane.span(at, values.size).view(values.shape)
 
     def then(self, function: Callable[[], object]) -> None:
         """Have `plan` call it once the step's tables are on the device, to derive more there."""
@@ -127,4 +133,4 @@ class Rows:
         tokens = self._total
         at = self._lane.reserve(tokens)
         self._lane.host[at : at + tokens] = np.arange(tokens) + np.repeat(shift, self.new)
-        return rows, self._lane.device[at : at + tokens]
+        return rows, self._lane.span(at, tokens)

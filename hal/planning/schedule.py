@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -43,7 +43,7 @@ class Scheduler:
     def __init__(self, lane: Lane, live: Live, limits: Limits, bucket: Bucket | None) -> None:
         self._lane, self._live, self._bucket = lane, live, bucket
         self._bounds = bounds(bucket, limits) if bucket else {}
-        self._long = live.new > limits.short
+        self._short = limits.short
         self._all_short = live.longest <= limits.short and "long" not in self._bounds
 
     def ragged(self, keys: Array) -> Schedule:
@@ -58,13 +58,14 @@ class Scheduler:
     def paged(self, pages: Pages, page_size: int) -> Schedule:
         live, lane = self._live, self._lane
         base = pages.base if pages.listed is None else pages.base + lane.add_list(pages.listed)
-        launches: Launches = []
-        kinds: dict[Role, Array | slice] = {"short": slice(None)}
-        if not self._all_short:
-            kinds = {"long": self._long, "short": ~self._long}
-        for role, chosen in kinds.items():
-            columns = live.start[chosen], live.new[chosen], live.past[chosen]
-            launches += self._launch(role, *columns, keys=base[chosen])
+        if self._all_short:
+            launches = self._all(keys=base)
+        else:
+            launches, long = [], live.new > self._short
+            kinds: dict[Role, Array] = {"long": long, "short": ~long}
+            for role, chosen in kinds.items():
+                columns = live.start[chosen], live.new[chosen], live.past[chosen]
+                launches += self._launch(role, *columns, keys=base[chosen])
         size = self._bucket.tokens if self._bucket else live.tokens
         at = lane.reserve(size)
         positions = live.past
@@ -75,20 +76,20 @@ class Scheduler:
             lane.then(partial(_locate, lane.device, at, lane.add_list(base), len(base), page_size))
         else:
             entry = positions // page_size
-            lane.write(at, positions + (lane.host[base + entry] - entry) * page_size)
+            lane.write(at, positions + (lane.host.take(base + entry) - entry) * page_size)
         if live.tokens < size:
             lane.host[at + live.tokens : at + size] = -1
-        return Schedule(launches, lane.device[at : at + size])
+        return Schedule(launches, lane.span(at, size))
 
     def state(self, slots: Slots) -> Schedule:
         """Cut each row into pieces that kernels know: long ones that end in a checkpoint, in
         waves that each start from the wave before, and then a short one that holds the drafts."""
         live = self._live
         if self._all_short and not len(slots.snapshots):
-            whole = {"drafts": live.drafts, "slots": slots.own, "sources": slots.sources}
-            return Schedule(self._launch("short", live.start, live.new, live.past, **whole))
-        body = np.where(self._long, live.new - live.drafts, 0)  # tokens before the short piece
-        plain = self._long.copy()
+            return Schedule(self._all(drafts=live.drafts, slots=slots.own, sources=slots.sources))
+        long = live.new > self._short
+        body = np.where(long, live.new - live.drafts, 0)  # tokens before the short piece
+        plain = long.copy()
         plain[slots.snapshots[:, 0]] = False
         waves = [[np.stack([live.start, body, live.past, slots.own, slots.sources], 1)[plain]]]
         for at in np.unique(slots.snapshots[:, 0]):
@@ -107,7 +108,7 @@ class Scheduler:
             (live.past + body)[rest],
             drafts=live.drafts[rest],
             slots=slots.own[rest],
-            sources=np.where(self._long, slots.own, slots.sources)[rest],
+            sources=np.where(long, slots.own, slots.sources)[rest],
         )
         return Schedule(launches)
 
@@ -125,7 +126,11 @@ class Scheduler:
             yield shift + past, position - past, past, slot, source
             past, source = position, slot
 
-    def _launch(self, role: Role, start: Array, new: Array, past: Array, **more: Array) -> Launches:
+    def _all(self, **columns: Array) -> Launches:
+        live = self._live
+        return self._launch("short", live.start, live.new, live.past, whole=live, **columns)
+
+    def _launch(self, role: Role, start: Array, new: Array, past: Array, **more: Any) -> Launches:
         if not (role in self._bounds if self._bucket else len(new)):
             return []
         return [(role, Rows(self._lane, start, new, past, bucket=self._bounds.get(role), **more))]
