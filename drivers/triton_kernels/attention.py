@@ -33,6 +33,7 @@ from .program import (
     VECTOR_BYTES,
     Signature,
     TritonKernel,
+    by_cache,
     cdiv,
     floats_type,
     padded,
@@ -141,7 +142,8 @@ class _Softmax(TritonKernel[S]):
             self._by_tile = self.compile(attend_tiles, sizes, **types)
         if self._shares:
             self._by_share = self.compile(attend_shares, sizes, **types)
-            self._combine = self.compile(combine, replace(sizes, warps=4, stages=1), **types)
+            small = replace(sizes, warps=4, stages=1, follows=sizes.chained)
+            self._combine = self.compile(combine, small, **types)
             # Even shares end together only if all of them run at once.
             resident = min(sizes.resident, self._by_share.resident(self.machine))
             self._most_programs = resident * self.machine.processors
@@ -170,7 +172,8 @@ class _Softmax(TritonKernel[S]):
     ) -> None:
         table, programs, row_tiles, shares, pairs = plan
         out, lse = view(call.out), (self.nothing, 0) if call.lse is None else (call.lse, 1)
-        args = *tensors, out, lse, self.floats(sinks), *map(self.scale, scales), table
+        k_scale, v_scale = self.scale(scales[0]), self.scale(scales[1])
+        args = *tensors, out, lse, self.floats(sinks), k_scale, v_scale, table
         if not shares:
             self._by_tile(programs, *args)
             return
@@ -188,9 +191,10 @@ class TritonAttention(_Softmax[hal.Attention]):
     def bind(self, caches: Sequence[Cache]) -> None:
         q, (k, v) = self._flat(self.spec.head_dim), (part_type(self.setup, n, caches) for n in "kv")
         self._compile(q=q, q_tail=q, k=k, k_tail=k, v=v)
+        self._bound = by_cache(caches, lambda cache: (view(cache["k"]), view(cache["v"])))
 
     def run(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
-        q, k, v = view(call.q), view(cache["k"]), view(cache["v"])
+        q, (k, v) = view(call.q), self._bound[id(cache)]
         scales = call.k_scale, call.v_scale
         self._launch(plan, call, workspace, (q, q, k, k, v), scales, call.sinks)
 
@@ -218,8 +222,9 @@ class TritonAbsorbed(_Softmax[hal.LatentAttention]):
         latent, rope = (part_type(self.setup, name, caches) for name in ("latent", "rope"))
         q, q_tail = self._flat(self.spec.latent_dim), self._flat(self.spec.rope_dim)
         self._compile(q=q, q_tail=q_tail, k=latent, k_tail=rope, v=latent)
+        self._bound = by_cache(caches, lambda c: [with_heads(c[n], 4) for n in ("latent", "rope")])
 
     def run(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
-        latent, rope = with_heads(cache["latent"], 4), with_heads(cache["rope"], 4)
+        latent, rope = self._bound[id(cache)]
         tensors = view(call.q_latent), view(call.q_rope), latent, rope, latent
         self._launch(plan, call, workspace, tensors, (call.latent_scale, call.latent_scale))

@@ -8,9 +8,10 @@ total length, however that is spread over the rows. Rows that were cut are joine
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .attention_language import attend, first_seen, store
-from .language import NEW, PAST, START, Args, entry_of, find_row, inline, steps
+from .language import INTERPRETED, NEW, PAST, START, Args, entry_of, find_row, inline, steps
 
 LEAST_SHARE = tl.constexpr(4)  # units
 ALL_KEYS = tl.constexpr(2**31 - 1)
@@ -73,6 +74,8 @@ def attend_shares(
     S: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has two cells in `partial`: for a row begun before it, and one that it begins."""
+    if S.chained and not INTERPRETED:
+        gdc_launch_dependents()
     program = tl.program_id(0)
     kv_head, tile = (program % S.kv_heads).to(tl.int64), program // S.kv_heads % tiles
     size, first_row, stop, skipped = _share(rows, program // S.kv_heads // tiles, shares, S)
@@ -112,12 +115,14 @@ def combine(
     owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
     kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
     cut = partial[2] + owner * CUT_FIELDS
+    if S.follows and not INTERPRETED:
+        gdc_wait()
     pieces, start, new = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
     if pair // S.group >= new:
         return
     top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
     result = tl.zeros([1, S.values.block], tl.float32)
-    block: tl.constexpr = min(64, max(4, 4096 // S.values.block))
+    block: tl.constexpr = min(64, max(4, 8192 // S.values.block))
     for low in steps(0, pieces, block):
         piece = low + tl.arange(0, block)
         cell = (2 * (owner + piece * tiles * S.kv_heads) + (piece == 0)) * S.pairs + place

@@ -55,6 +55,8 @@ class Constants:
     stages: int
     resident: int
     descriptors: bool  # ragged keys move by Hopper's copy engine
+    chained: bool  # `combine` is launched while `attend_shares` still runs
+    follows: bool = False  # this is that `combine`
 
 
 @inline

@@ -38,6 +38,7 @@ from .program import (
     ROWS,
     Signature,
     TritonKernel,
+    by_cache,
     cdiv,
     floats_type,
     padded,
@@ -203,6 +204,7 @@ class TritonConv(TritonKernel[hal.CausalConv]):
             "state": view_type(dtype, channels, 2, (cache["state"] for cache in caches)),
             "rows": ROWS,
         }
+        self._states = by_cache(caches, lambda cache: view(cache["state"]))
         self._conv = self.compile(conv, self._sizes, **types)
         if not self._sizes.short:
             self._tabulate = self.compile(tabulate, self._sizes, **types)
@@ -219,5 +221,5 @@ class TritonConv(TritonKernel[hal.CausalConv]):
         if not self._sizes.short:
             table = workspace.view(torch.float32)
             self._tabulate(self._sizes.blocks, weight, bias, table)
-        x, out, state = view(call.x), view(call.out), view(cache["state"])
+        x, out, state = view(call.x), view(call.out), self._states[id(cache)]
         self._conv(programs, x, out, weight, bias, table, state, rows)

@@ -11,12 +11,14 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
 
-from . import delta_decode_kernel, delta_prefill_kernel, tiles
+from . import delta_prefill_kernel, tiles
+from .delta_decode_kernel import delta_decode
 from .delta_language import Shape
+from .delta_prefill_kernel import delta_prefill, delta_prepare
+from .delta_verify_kernel import delta_probe, delta_verify
+from .delta_window import Constants
 from .program import INT, STRIDE, Signature, Type, floats_type, pointer, view
 from .ring import TritonRing, layout_of
-
-LONG_ROW = 512  # tokens, from which the tiles for few programs repay their longer start
 
 T = TypeVar("T", bound=Shape)
 
@@ -59,55 +61,45 @@ class TritonDeltaPrefill(TritonDelta):
 
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
-        limits, self._sizes = setup.limits, {}
-        for few in {False, limits.tokens >= LONG_ROW}:
-            found = tiles.delta_prefill(self.machine, self.spec, setup.dtype, few)
-            levels = found.chunk.bit_length() - 1
-            self._sizes[few] = self.constants(
-                delta_prefill_kernel.Constants, levels=levels, **found._asdict()
-            )
-        sizes, chunks = self._sizes[False], [each.chunk for each in self._sizes.values()]
+        limits, found = setup.limits, tiles.delta_prefill(self.machine, self.spec, setup.dtype)
+        self._sizes = sizes = self.constants(
+            delta_prefill_kernel.Constants, levels=found.chunk.bit_length() - 1, **found._asdict()
+        )
         self._operands = torch.float32 if sizes.wide else torch.bfloat16
         tokens = self.heads, limits.tokens
-        pieces = limits.tokens // min(chunks) + limits.rows, self.heads
+        pieces = limits.tokens // sizes.chunk + limits.rows, self.heads
         decayed = (*tokens, sizes.key_block * sizes.per_channel), self._operands
         self._scratch = Scratch(
-            mixes=((*tokens, max(chunks)), self._operands),
+            mixes=((*tokens, sizes.chunk), self._operands),
             writes=((*tokens, sizes.key_block), self._operands),
             queries=decayed,
             keys=decayed,
-            scales=((*pieces, 2 * max(chunks) * (not sizes.per_channel)), torch.float32),
+            scales=((*pieces, 2 * sizes.chunk * (not sizes.per_channel)), torch.float32),
             carries=((*pieces, sizes.key_block if sizes.per_channel else 1), torch.float32),
         )
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
+        super().bind(caches)
         scratch = (pointer(self._operands),) * 4 + (pointer(torch.float32),) * 2 + (STRIDE,)
         types = self.types(caches) | {"scratch": scratch}
-        self._prepare, self._scan = {}, {}
-        for few, sizes in self._sizes.items():
-            found = tiles.delta_prepare(self.spec, self.setup.dtype, sizes.chunk)
-            own = replace(sizes, **found._asdict(), stages=1, descriptors=False)
-            self._prepare[few] = self.compile(delta_prefill_kernel.delta_prepare, own, **types)
-            for layout in set(map(layout_of, caches)):
-                own = replace(sizes, **layout._asdict())
-                self._scan[few, layout] = self.compile(
-                    delta_prefill_kernel.delta_prefill, own, **types
-                )
+        found = tiles.delta_prepare(self.spec, self.setup.dtype)
+        own = replace(self._sizes, **found._asdict(), stages=1, descriptors=False)
+        self._prepare, self._scan = self.compile(delta_prepare, own, **types), {}
+        for layout in set(map(layout_of, caches)):
+            own = replace(self._sizes, **layout._asdict())
+            self._scan[layout] = self.compile(delta_prefill, own, **types)
 
-    def plan(self, rows: Rows) -> tuple[bool, int, int, Any]:
-        few = rows.max_new >= LONG_ROW and True in self._sizes
-        few = few and rows.count * self.heads * self._sizes[True].slices <= self.machine.processors
-        sizes = self._sizes[few]
-        chunks = rows.tokens // sizes.chunk + rows.count
-        return few, chunks * self.heads, rows.count * self.heads * sizes.slices, rows.table
+    def plan(self, rows: Rows) -> tuple[int, int, Any]:
+        chunks = rows.tokens // self._sizes.chunk + rows.count
+        return chunks * self.heads, rows.count * self.heads * self._sizes.slices, rows.table
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
-        few, chunks, programs, table = plan
+        (chunks, programs, table), (layout, parts) = plan, self.bound[id(cache)]
         q, k, v, out = map(view, (call.q, call.k, call.v, call.out))
         scratch = *self._scratch.views(workspace).values(), self.setup.limits.tokens
-        self._prepare[few](chunks, q, k, *self.gates(call), scratch, table)
-        self._scan[few, layout_of(cache)](programs, q, k, v, out, self.parts(cache), scratch, table)
+        self._prepare(chunks, q, k, *self.gates(call), scratch, table)
+        self._scan[layout](programs, q, k, v, out, parts, scratch, table)
 
 
 class TritonDeltaDecode(TritonDelta):
@@ -116,36 +108,43 @@ class TritonDeltaDecode(TritonDelta):
 
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
-        limits, found = setup.limits, tiles.delta_decode(self.machine, setup.dtype, self.ring)
-        self._sizes = self.constants(
-            delta_decode_kernel.Constants, short=limits.short, **found._asdict()
-        )
-        tokens = min(limits.tokens, limits.rows * limits.short) * self.spec.per_channel
-        probes = tokens, self.heads, 2, self._sizes.key_block + self.ring
+        limits, self._sizes = setup.limits, {}
+        for single in {True, limits.short == 1}:
+            table = tiles.delta_decode if single else tiles.delta_verify
+            found = table(self.machine, self.spec, setup.dtype, self.ring)._asdict()
+            self._sizes[single] = self.constants(Constants, short=limits.short, **found)
+        self._probes = self.spec.per_channel and limits.short > 1
+        tokens = min(limits.tokens, limits.rows * limits.short) * self._probes
+        probes = tokens, self.heads, 2, self._sizes[True].key_block + self.ring
         self._scratch = Scratch(probes=(probes, torch.float32))
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
+        super().bind(caches)
         types = self.types(caches) | {"scratch": pointer(torch.float32)}
-        self._probe, self._decode = {}, {}
+        self._probe, self._programs = {}, {}
         for layout in set(map(layout_of, caches)):
-            own = replace(self._sizes, **layout._asdict())
-            self._decode[layout] = self.compile(delta_decode_kernel.delta_decode, own, **types)
-            if self.spec.per_channel:
-                own = replace(own, **tiles.delta_probe(self.ring)._asdict())
-                self._probe[layout] = self.compile(delta_decode_kernel.delta_probe, own, **types)
+            for single, sizes in self._sizes.items():
+                kernel = delta_decode if single else delta_verify
+                own = replace(sizes, **layout._asdict())
+                self._programs[single, layout] = self.compile(kernel, own, **types)
+                if self._probes and not single:
+                    own = replace(own, **tiles.delta_probe(self.ring)._asdict())
+                    self._probe[layout] = self.compile(delta_probe, own, **types)
 
-    def plan(self, rows: Rows) -> tuple[int, Any]:
-        return rows.count * self.heads, rows.table
+    def plan(self, rows: Rows) -> tuple[bool, int, Any]:
+        return rows.max_new == 1, rows.count * self.heads, rows.table
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
-        heads, table = plan
-        q, k, v, out = map(view, (call.q, call.k, call.v, call.out))
-        (g, beta), parts, layout = self.gates(call), self.parts(cache), layout_of(cache)
+        (single, heads, table), (layout, parts) = plan, self.bound[id(cache)]
+        q, k, (g, beta) = view(call.q), view(call.k), self.gates(call)
+        args = q, k, view(call.v), view(call.out), g, beta, parts
+        program, programs = self._programs[single, layout], heads * self._sizes[single].slices
+        if single:
+            program(programs, *args, table)
+            return
         scratch = self.nothing
-        if self.spec.per_channel:
+        if self._probes:
             scratch = self._scratch.views(workspace)["probes"]
             self._probe[layout](heads, q, k, g, parts, scratch, table)
-        self._decode[layout](
-            heads * self._sizes.slices, q, k, v, out, g, beta, parts, scratch, table
-        )
+        program(programs, *args, scratch, table)

@@ -1,267 +1,92 @@
-"""The delta rule's decode and verify, from a checkpoint and a ring.
+"""The delta rule's decode where every row has one new token, so that sums beat the matrix unit.
 
-A program owns one (row, head, slice of the values), and sees the ring and the new tokens as one
-window, as the scans' decode does. Every new k and q reads the checkpoint in one pass over its keys,
-and then the ring. Last the new tokens write in turn, each correcting those after it. So nothing in
-a draft, not even a NaN, reaches a token before it.
-
-With a decay per channel, q·k is no longer one product and a scale. `delta_probe` then runs first.
+k·S = k·checkpoint + Σ_j (k·k_j)·u_j        over the ring, each term decayed; and so for q
 """
-
-from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from .delta_language import (
-    Shape,
-    decay_cells,
-    faded,
-    fading,
-    inverse_length,
-    load_decays,
-    picked,
-    precise,
-    ring_cells,
-    summed,
-)
-from .language import (
-    DRAFTS,
-    NEW,
-    PACKED,
-    PAST,
-    SLOT,
-    SOURCE,
-    START,
-    Args,
-    dot,
-    entry_of,
-    inline,
-    load_floats,
-    narrow,
-    steps,
-    when,
-)
-from .ring_language import (
-    at_head,
-    in_base2,
-    inside,
-    load_position,
-    load_rows,
-    owner,
-    store_position,
-)
-
-
-@dataclass(frozen=True)
-class Constants(Shape):
-    short: int  # the most new tokens of any step
-    block: int  # keys that a program takes at a time
-    warps: int
-    stages: int
-    registers: int | None
-
-
-@inline
-def _block(
-    state: Args, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses of [keys, values] of the state, and which of them exist."""
-    exists = inside(key[:, None], S.keys, S.key_block) & inside(value, S.values, S.value_block)
-    return at_head(state, slot, head) + key[:, None].to(tl.int64) * S.state_stride + value, exists
-
-
-@inline
-def _load_block(
-    state: Args, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor,
-    past: tl.tensor, S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    cells, exists = _block(state, slot, head, key, value, S)
-    return tl.load(cells, when(past > 0, exists), 0.0).to(tl.float32)
-
-
-@inline
-def _read(probes: tl.tensor, x: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """As `precise`, but a bfloat16 model does not notice what TF32 cuts off, and skips rounding."""
-    if S.nvidia and not S.wide:
-        total = dot(probes.to(tl.float32), x.to(tl.float32), total, "tf32")
-    else:
-        total = precise(probes, x, total, S)
-    return total
-
-
-@inline
-def _window(entry: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each cell's position, that less `past`, and its token if it is new."""
-    age = tl.load(entry + NEW) - S.ring + tl.arange(0, S.ring)
-    return tl.load(entry + PAST) + age, age, tl.load(entry + START).to(tl.int64) + age
-
-
-@inline
-def _decays(
-    g: Args, token: tl.tensor, head: tl.tensor, fresh: tl.tensor, cells: tl.tensor, old: tl.tensor,
-    key: tl.tensor, S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Those of the `fresh` tokens and of the `old` cells."""
-    decay = load_decays(g, token, head, fresh, key, S)
-    if not S.bare:
-        cells, exists = decay_cells(cells, old, key, S)
-        decay += tl.load(cells, exists, 0.0)
-    return decay
-
-
-@inline
-def _probes(
-    scratch: tl.tensor, entry: tl.tensor, age: tl.tensor, head: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """For each new k and q: itself decayed from the checkpoint, then its pairs with the window."""
-    token = (tl.load(entry + PACKED) + age).to(tl.int64)
-    of_keys = scratch + (token * S.heads + head) * (2 * (S.key_block + S.ring))
-    return of_keys, of_keys + (S.key_block + S.ring)
+from .delta_language import EPSILON, fading, ring_cells
+from .delta_window import load_row, settle, window, window_decays
+from .language import INTERPRETED, Args, entry_of, inline, load_floats, narrow
+from .ring_language import inside, load_position, load_rows, load_state, owner
 
 
 @triton.jit
-def delta_probe(
-    q: Args, k: Args, g: Args, parts: Args, scratch: tl.tensor, rows: Args, S: tl.constexpr
-) -> None:
-    """With a decay per channel, all that needs no values. A program owns one (row, head)."""
-    entry = entry_of(rows, tl.program_id(0) // S.heads)
-    head = (tl.program_id(0) % S.heads).to(tl.int64)
-    new, past = tl.load(entry + NEW), tl.load(entry + PAST)
-    source = tl.load(entry + SOURCE).to(tl.int64)
-    at, age, token = _window(entry, S)
-    if new == 0:
-        return
-    fresh = age >= 0
-    old = ~fresh & (at >= load_position(parts, source, head, 0, past, S))
-    queries_at = q[0] + token * q[1] + head // S.group * q[2]
-    keys_at = k[0] + token * k[1] + head // S.group * k[2]
-    old_keys, _, old_decays = ring_cells(parts, source, head, at, S)
-    window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
-    of_keys, of_queries = _probes(scratch, entry, age, head, S)
-    block: tl.constexpr = min(S.block, S.key_block)
-    zeros = tl.zeros([S.ring, S.ring], tl.float32)
-    overlaps, scores = zeros, zeros
-    for low in steps(0, S.key_block, block):
-        key = low + tl.arange(0, block)
-        keys = load_rows(window_at, fresh | old, key, S.keys).to(tl.float32)
-        queries = load_rows(queries_at, fresh, key, S.keys).to(tl.float32)
-        since = summed(in_base2(_decays(g, token, head, fresh, old_decays, old, key, S)), S)
-        tl.store(of_keys[:, None] + key, keys * faded(since), fresh[:, None])
-        tl.store(of_queries[:, None] + key, queries * faded(since), fresh[:, None])
-        for turn in steps(0, new):
-            own, start = age[:, None] == turn, tl.load(entry + START).to(tl.int64) + turn
-            own_key = tl.load(k[0] + start * k[1] + head // S.group * k[2] + key, key < S.keys, 0.0)
-            query = tl.load(q[0] + start * q[1] + head // S.group * q[2] + key, key < S.keys, 0.0)
-            reach = faded(tl.where(age[:, None] <= turn, picked(since, own) - since, 0.0)) * keys
-            overlaps += tl.where(own, tl.sum(reach * own_key.to(tl.float32), 1), 0.0)
-            scores += tl.where(own, tl.sum(reach * query.to(tl.float32), 1), 0.0)
-    cell = S.key_block + tl.arange(0, S.ring)
-    tl.store(of_keys[:, None] + cell, overlaps, fresh[:, None])
-    tl.store(of_queries[:, None] + cell, scores, fresh[:, None])
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, ...]:
+    return a + c, b + d
+
+
+@inline
+def _sums(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """In one exchange among the warps. The interpreter would add them an element at a time."""
+    if INTERPRETED:
+        a, b = tl.sum(a, axis), tl.sum(b, axis)
+    else:
+        a, b = tl.reduce((a, b), axis, _add_pairs)
+    return a, b
+
+
+@inline
+def _reads(state: tl.tensor, probe: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """probe·state as [ring, values] partial sums, which need no exchange among threads."""
+    terms = state * probe[:, None]
+    if S.key_block < S.ring:
+        sums = tl.where(tl.arange(0, S.ring)[:, None] == 0, tl.sum(terms, 0), 0.0)
+    else:
+        sums = tl.sum(tl.reshape(terms, [S.key_block // S.ring, S.ring, S.value_block]), 0)
+    return sums
 
 
 @triton.jit
 def delta_decode(
-    q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, scratch: tl.tensor,
-    rows: Args, S: tl.constexpr,
+    q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, rows: Args,
+    S: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, head, first = owner(S)
-    entry = entry_of(rows, row)
-    new, past, drafts = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + DRAFTS)
-    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
-    at, age, token = _window(entry, S)
+    number, head, first = owner(S)
+    row, group = load_row(entry_of(rows, number)), head // S.group
+    new, past, _, start, _, source = row
+    at, age, token = window(row, S)
     if new == 0:
         return
-    position, fresh = load_position(parts, source, head, first, past, S), age >= 0
-    block: tl.constexpr = min(S.block, S.key_block)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
-    queries_at = q[0] + token * q[1] + head // S.group * q[2]
-    keys_at = k[0] + token * k[1] + head // S.group * k[2]
-    of_keys, of_queries = keys_at, queries_at
-    if S.per_channel:
-        of_keys, of_queries = _probes(scratch, entry, age, head, S)
-    zeros = tl.zeros([S.ring, S.value_block], tl.float32)
-    known, y = zeros, zeros  # what each k and each q reads
-    for low in steps(0, S.key_block, block, num_stages=S.stages):
-        some = low + tl.arange(0, block)
-        state = _load_block(parts[0], source, head, some, value, past, S)
-        known = _read(load_rows(of_keys, fresh, some, S.keys), state, known, S)
-        y = _read(load_rows(of_queries, fresh, some, S.keys), state, y, S)
+    keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
+    position = load_position(parts, source, head, first, past, S)
+    own = tl.load(k[0] + start * k[1] + group * k[2] + key, keyed, 0.0)
+    query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
+    wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
+    state = tl.trans(load_state(parts[0], source, head, value, past, S))
+    step = load_floats(beta, start * beta[2] + head * beta[3], new > 0)
 
-    old = ~fresh & (at >= position)
+    fresh, old = age == 0, (age < 0) & (at >= position)
     old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)
-    window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
-    decay = _decays(g, token, head, fresh, old_decays, old, key, S)
-    queries = load_rows(queries_at, fresh, key, S.keys)
-    given = load_rows(v[0] + token * v[1] + head * v[2], fresh, value, S.values)
-    step = load_floats(beta, token * beta[2] + head * beta[3], fresh)
-    keys = load_rows(window_at, fresh | old, key, S.keys)
-    u = zeros if S.bare else load_rows(old_values, old, value, S.values)
-    if S.per_channel:
-        overlaps = load_rows(of_keys + S.key_block, fresh, tl.arange(0, S.ring), S.ring)
-        scores = load_rows(of_queries + S.key_block, fresh, tl.arange(0, S.ring), S.ring)
-    else:
-        since = summed(in_base2(decay), S)
-        known, y = known * faded(since)[:, None], y * faded(since)[:, None]
-        between = faded(tl.where(age[:, None] >= age, since[:, None] - since, 0.0))
-        square = tl.zeros([S.ring, S.ring], tl.float32)
-        overlaps, scores = square, square
-        if S.exact:  # without a matrix unit, whole keys would spill registers by the thousand
-            for low in steps(0, S.key_block, 16):
-                piece = load_rows(window_at, fresh | old, low + tl.arange(0, 16), S.keys)
-                asked = load_rows(queries_at, fresh, low + tl.arange(0, 16), S.keys)
-                overlaps = dot(piece, tl.trans(piece), overlaps, "ieee")
-                scores = dot(asked, tl.trans(piece), scores, "ieee")
-        else:
-            overlaps = dot(keys, tl.trans(keys), overlaps, "ieee")
-            scores = dot(queries, tl.trans(keys), scores, "ieee")
-        overlaps, scores = overlaps * between, scores * between
-    known = _read(tl.where(old, overlaps, 0.0), u, known, S)
-    y = _read(tl.where(old, scores, 0.0), u, y, S)
-
-    scale = inverse_length(keys)[:, None]
-    gain = step[:, None] * scale
-    u = tl.where(fresh[:, None], gain * (given.to(tl.float32) - scale * known), u)
-    for turn in steps(0, new):
-        overlap = tl.sum(tl.where(age == turn, overlaps, 0.0), 1)[:, None]
-        score = tl.sum(tl.where(age == turn, scores, 0.0), 1)[:, None]
-        added = picked(u, age[:, None] == turn)
-        u = tl.where(age[:, None] > turn, u - gain * scale * overlap * added, u)
-        y = tl.where(age[:, None] >= turn, y + score * added, y)
-    y *= inverse_length(queries)[:, None] * S.scale
-    written = inside(value, S.values, S.value_block)[None, :]
-    target = out[0] + token[:, None] * out[1] + head * out[2] + value
-    tl.store(target, narrow(y, out[0].dtype.element_ty), fresh[:, None] & written)
-
-    keep, forks = past + new - drafts, (past == 0) | (slot != source)
-    folds = forks | (past + new - position + S.short > S.ring) | S.bare
+    keys_at = k[0] + token * k[1] + group * k[2]
+    keys_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
+    keys = load_rows(keys_at, fresh | old, key, S.keys)
+    u = tl.zeros([S.ring, S.value_block], tl.float32)
     if not S.bare:
-        held = tl.where(forks, fresh | old, fresh) & (at >= tl.where(folds, keep, 0))
-        new_keys, new_values, new_decays = ring_cells(parts, slot, head, at, S)
-        if first == 0:
-            cells, stored = decay_cells(new_decays, held, key, S)
-            tl.store(cells, decay, stored)
-            if head % S.group == 0:
-                tl.store(new_keys[:, None] + key, keys, held[:, None] & (key < S.keys))
-        tl.store(new_values[:, None] + value, u, held[:, None] & written)
-    if folds:  # reading the state again, mostly from the L2 cache, spares all steps its registers
-        kept = (fresh | old) & (at < keep)
-        u = tl.where(kept[:, None], u, 0.0)
-        if not S.per_channel:
-            carry, left = fading(tl.where(kept, decay, 0.0), S)
-        tl.debug_barrier()  # every warp has read the old state and position
-        for low in steps(0, S.key_block, block, num_stages=S.stages):
-            part = low + tl.arange(0, block)
-            folded = _load_block(parts[0], source, head, part, value, past, S)
-            kept_keys = load_rows(window_at, kept, part, S.keys).to(tl.float32)
-            if S.per_channel:
-                fades = _decays(g, token, head, fresh & kept, old_decays, old & kept, part, S)
-                carry, left = fading(fades, S)
-            folded *= carry[:, None] if S.per_channel else carry
-            folded = precise(tl.trans(kept_keys * left), u, folded, S)
-            tile, present = _block(parts[0], slot, head, part, value, S)
-            if block * S.value_block < 512 * S.warps:  # so small that warps may hold copies of it
-                tl.debug_barrier()
-            tl.store(tile, narrow(folded, parts[0][0].dtype.element_ty), present)
-        store_position(parts, slot, head, first, keep, S.value_block, S)
+        u = load_rows(old_values, old, value, S.values)
+    decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
+
+    # Widening moves them among the warps, and so waits. All loads must have started by then.
+    own, query = own.to(tl.float32), query.to(tl.float32)
+    if S.per_channel:
+        carry, left = fading(decay, S)
+        known, y = _reads(state, own * carry, S), _reads(state, query * carry, S)
+    else:  # the state frees its registers before the ring has arrived
+        known, y = _reads(state, own, S), _reads(state, query, S)
+        carry, left = fading(decay, S)
+        known, y = known * carry, y * carry
+    reach = keys.to(tl.float32) * left
+    overlap, score = _sums(reach * own[None, :], reach * query[None, :], 1)
+    length, query_length = _sums(own * own, query * query, 0)
+    direct = tl.sum(own * query, 0)
+    known, y = _sums(known + u * overlap[:, None], y + u * score[:, None], 0)
+
+    scale = tl.rsqrt(length + EPSILON)
+    added = step * scale * (wanted.to(tl.float32) - scale * known)
+    y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * S.scale)
+    target = out[0] + start * out[1] + head * out[2] + value
+    tl.store(target, narrow(y, out[0].dtype.element_ty), valued)
+    u = tl.where(fresh[:, None], added[None, :], u)
+    settle(g, parts, row, head, first, position, keys_at, keys, u, decay, S)

@@ -22,6 +22,7 @@ from .program import (
     SCALE,
     Signature,
     TritonKernel,
+    by_cache,
     cdiv,
     padded,
     pointer,
@@ -148,17 +149,18 @@ class _PageCopy(TritonKernel[hal.Spec]):
         sizes = self.setup.page_size, 4096 // columns, columns, cdiv(widest, columns)
         self._constants = Constants(forms[0], forms[1], *sizes)
         self._copy = self.compile(kernel, self._constants, **types)
+        self._names = tuple(self.setup.parts)
+        self._bound = by_cache(caches, self._views)
 
-    def _parts(self, flat: Cache, scales: Any, cache: Cache) -> list[tuple[Any, ...]]:
-        return [
-            args
-            for name in self.setup.parts
-            for args in (
-                with_heads(flat[name], 3),
-                with_heads(cache[name], 4),
-                self.scale(scales[name]),
-            )
-        ]
+    def _views(self, cache: Cache) -> tuple[Any, ...]:
+        """Of both parts, and then their cells."""
+        a, b = (cache[name] for name in self._names)
+        return with_heads(a, 4), with_heads(b, 4), len(a) * self.setup.page_size
+
+    def _parts(self, flat: Cache, scales: Any, cache: Cache) -> tuple[Any, ...]:
+        (a, b), (part_a, part_b, _) = self._names, self._bound[id(cache)]
+        first = with_heads(flat[a], 3), part_a, self.scale(scales[a])
+        return *first, with_heads(flat[b], 3), part_b, self.scale(scales[b])
 
 
 class TritonWrite(_PageCopy):
@@ -177,8 +179,7 @@ class TritonWrite(_PageCopy):
 
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
         sizes, tokens = self._constants, call.locations.shape[0]
-        cells = next(iter(cache.values())).shape[0] * sizes.page_size
-        parts = self._parts(call.values, call.scales, cache)
+        parts, cells = self._parts(call.values, call.scales, cache), self._bound[id(cache)][2]
         self._copy(cdiv(tokens, sizes.tokens) * sizes.blocks, *parts, call.locations, tokens, cells)
 
 

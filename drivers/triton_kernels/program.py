@@ -6,7 +6,7 @@ launches cheaper.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from dataclasses import is_dataclass, replace
 from functools import cache
@@ -20,12 +20,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import hal
-from hal.plugins import QUANTISED, Kernel, Scale, Setup
+from hal.plugins import QUANTISED, Cache, Kernel, Scale, Setup
 
 from ..gpu import machine_of
 from ..machine import Machine
 
 S = TypeVar("S", bound=hal.Spec)
+T = TypeVar("T")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
@@ -71,6 +72,11 @@ def view_type(
 def view(tensor: Tensor) -> tuple[Any, ...]:
     """(pointer, every stride but the last)"""
     return tensor, *tensor.stride()[:-1]
+
+
+def by_cache(caches: Iterable[Cache], derive: Callable[[Cache], T]) -> dict[int, T]:
+    """By `id`, what a launch needs of each bound cache, so that no call derives it again."""
+    return {id(cache): derive(cache) for cache in caches}
 
 
 def floats_type(strides: int) -> tuple[Type, ...]:
@@ -131,6 +137,8 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
     options = {"num_warps": constants.warps, "num_stages": constants.stages}
     if machine.nvidia and getattr(constants, "registers", None):
         options["maxnreg"] = constants.registers
+    if getattr(constants, "follows", False):  # it starts early, and waits for the kernel before
+        options["launch_pdl"] = True
     compiled = triton.compile(
         ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
         target=GPUTarget("cuda", int(name[3:]), 32)
@@ -207,9 +215,11 @@ class TritonKernel(Kernel[S]):
 
     def scale(self, scale: Scale) -> tuple[Any, ...]:
         """For `load_scale`."""
+        if scale is None:
+            return self.nothing, ABSENT, 1.0
         if isinstance(scale, Tensor):
             return scale, FLOAT_CODES[scale.dtype], 1.0
-        return self.nothing, ABSENT, 1.0 if scale is None else float(scale)
+        return self.nothing, ABSENT, float(scale)
 
 
 def unreadable(setup: Setup[Any]) -> str | None:

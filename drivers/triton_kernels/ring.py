@@ -9,7 +9,7 @@ import hal
 from hal.plugins import Cache, Setup
 
 from ..gpu import machine_of
-from .program import ROWS, Signature, TritonKernel, cdiv, padded, view, view_type
+from .program import ROWS, Signature, TritonKernel, by_cache, cdiv, padded, view, view_type
 
 MOST_KEYS, MOST_RING = 256, 64
 
@@ -77,7 +77,10 @@ class TritonRing(TritonKernel[S]):
         )
         return {"q": keys, "k": keys, "v": values, "out": values, "parts": parts, "rows": ROWS}
 
-    def parts(self, cache: Cache) -> tuple[Any, ...]:
+    def bind(self, caches: Sequence[Cache]) -> None:
+        self.bound = by_cache(caches, lambda cache: (layout_of(cache), self._parts(cache)))
+
+    def _parts(self, cache: Cache) -> tuple[Any, ...]:
         if "position" in cache:
             return tuple(view(cache[name]) for name in self._names)
         unused = self.nothing, 0, 0, 0

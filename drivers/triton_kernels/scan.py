@@ -1,30 +1,17 @@
 """What launching the prefill and decode scans has in common."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
 from hal.plugins import Cache, ScanCall, ScanSpec
 
 from .program import Signature, floats_type, view
-from .ring import TritonRing, layout_of
+from .ring import Layout, TritonRing, layout_of
 from .scan_language import Shape
 
 T = TypeVar("T", bound=Shape)
-
-
-class Variant(NamedTuple):
-    """The constants that differ between the layers and calls of one spec."""
-
-    bare: bool
-    state_stride: int
-    gated: bool
-
-
-def variant_of(cache: Cache, gated: bool) -> Variant:
-    return Variant(*layout_of(cache), gated)
 
 
 class TritonScan(TritonRing[ScanSpec]):
@@ -45,10 +32,10 @@ class TritonScan(TritonRing[ScanSpec]):
             **more,
         )
 
-    def variants(self, caches: Sequence[Cache]) -> set[Variant]:
-        """Each that a call can bring."""
+    def variants(self, caches: Sequence[Cache]) -> set[tuple[Layout, bool]]:
+        """Each layout, without a gate and with one if a call can bring it."""
         gated = (False,) if self.spec.scan.dt_limit is None else (False, True)
-        return {variant_of(cache, z) for cache in caches for z in gated}
+        return {(layout_of(cache), z) for cache in caches for z in gated}
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
         types = super().types(caches)
@@ -57,5 +44,5 @@ class TritonScan(TritonRing[ScanSpec]):
 
     def activations(self, call: ScanCall) -> tuple[Any, ...]:
         """q, k, v, z and out"""
-        z: Tensor = call.v if call.z is None else call.z
-        return view(call.q), view(call.k), view(call.v), view(z), view(call.out)
+        v = view(call.v)
+        return view(call.q), view(call.k), v, v if call.z is None else view(call.z), view(call.out)

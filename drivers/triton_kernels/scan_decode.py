@@ -32,7 +32,7 @@ from .language import (
     steps,
 )
 from .ring_language import in_base2, load_position, load_rows, load_state, product, store_checkpoint
-from .scan import TritonScan, variant_of
+from .scan import TritonScan
 from .scan_language import Shape, fold, rate_of, ring_cells, step_of
 
 
@@ -144,15 +144,16 @@ class TritonScanDecode(TritonScan):
     roles = ("short",)
 
     def bind(self, caches: Sequence[Cache]) -> None:
+        super().bind(caches)
         short, dtype, types = self.setup.limits.short, self.setup.dtype, self.types(caches)
         self._programs, self._per_row = {}, {}
         for single in {True, short == 1}:
             found = tiles.scan_decode(self.machine, self.spec.scan, dtype, self.ring, single)
             sizes = self.constants(Constants, short=short, single=single, **found._asdict())
             self._per_row[single] = sizes.heads * sizes.slices
-            for variant in self.variants(caches):
-                own = replace(sizes, **variant._asdict())
-                self._programs[single, variant] = self.compile(scan_decode, own, **types)
+            for layout, gated in self.variants(caches):
+                own = replace(sizes, **layout._asdict(), gated=gated)
+                self._programs[single, layout, gated] = self.compile(scan_decode, own, **types)
 
     def plan(self, rows: Rows) -> tuple[bool, int, Any]:
         single = rows.max_new == 1
@@ -160,6 +161,7 @@ class TritonScanDecode(TritonScan):
 
     def run(self, plan: Any, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         single, programs, table = plan
-        numbers = self.floats(call.dt, 2), *map(self.floats, (call.dt_bias, call.A, call.D))
-        program = self._programs[single, variant_of(cache, call.z is not None)]
-        program(programs, *self.activations(call), *numbers, self.parts(cache), table)
+        (layout, parts), floats = self.bound[id(cache)], self.floats
+        numbers = floats(call.dt, 2), floats(call.dt_bias), floats(call.A), floats(call.D)
+        program = self._programs[single, layout, call.z is not None]
+        program(programs, *self.activations(call), *numbers, parts, table)

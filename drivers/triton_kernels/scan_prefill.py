@@ -11,7 +11,7 @@ from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 
 from . import tiles
 from .program import cdiv, pointer
-from .scan import TritonScan, variant_of
+from .scan import TritonScan
 from .scan_prefill_kernel import Constants, prepare, scan_prefill, summarise
 
 LEAST_SPAN = 128  # tokens
@@ -57,17 +57,18 @@ class TritonScanPrefill(TritonScan):
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
+        super().bind(caches)
         types = self.types(caches) | {"scratch": (pointer(torch.float32),) * 3}
         self._prepare, self._scan, self._summarise = {}, {}, {}
         for few, sizes in self._sizes.items():
             if sizes.selective:
                 own = replace(sizes, warps=sizes.chunk // 16, stages=1)
                 self._prepare[few] = self.compile(prepare, own, **types)
-            for variant in self.variants(caches):
-                own = replace(sizes, **variant._asdict())
-                self._scan[few, variant] = self.compile(scan_prefill, own, **types)
-                if few and self._cuts and not variant.gated:
-                    self._summarise[variant] = self.compile(summarise, own, **types)
+            for layout, gated in self.variants(caches):
+                own = replace(sizes, **layout._asdict(), gated=gated)
+                self._scan[few, layout, gated] = self.compile(scan_prefill, own, **types)
+                if few and self._cuts and not gated:
+                    self._summarise[layout] = self.compile(summarise, own, **types)
 
     def plan(self, rows: Rows) -> Plan:
         span, few = WHOLE, False
@@ -88,15 +89,15 @@ class TritonScanPrefill(TritonScan):
     def run(self, plan: Plan, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         few, table, chunks, span, segments, summaries = plan
         q, k, v, z, out = self.activations(call)
-        A, parts = self.floats(call.A), self.parts(cache)
+        A, (layout, parts) = self.floats(call.A), self.bound[id(cache)]
         scratch = tuple(self._scratch.views(workspace).values())
         if call.dt is not None:
             dt = self.floats(call.dt), self.floats(call.dt_bias)
             self._prepare[few](chunks * cdiv(self._sizes[few].heads, 16), *dt, A, scratch, table)
         if summaries:
-            summarise = self._summarise[variant_of(cache, False)]
+            summarise = self._summarise[layout]
             summarise(summaries * self._per_segment, k, v, A, parts, scratch, table, span)
-        self._scan[few, variant_of(cache, call.z is not None)](
+        self._scan[few, layout, call.z is not None](
             segments * self._per_segment,
             *(q, k, v, z, out, A, self.floats(call.D), parts, scratch, table, span, summaries),
         )

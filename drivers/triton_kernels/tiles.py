@@ -27,6 +27,7 @@ class AttentionTiles(NamedTuple):
     stages: int
     resident: int  # the most programs to a processor, where they share the keys
     descriptors: bool
+    chained: bool
 
 
 # Pairs, keys, warps, and blocks of keys that are loaded ahead. The first that fits is taken.
@@ -38,12 +39,22 @@ LOADED_BY_A_THREAD = 160  # elements of a block; beyond that their addresses spi
 
 
 def attention_prefill(machine: Machine, shape: AttentionShape) -> AttentionTiles | None:
+    if _takes_long_blocks(machine, shape):
+        return AttentionTiles(128, 128, 8, 3, 1, descriptors=False, chained=True)
     return _attention(machine, shape, ATTENTION_PREFILL, None)
 
 
 def attention_decode(machine: Machine, shape: AttentionShape, pairs: int) -> AttentionTiles | None:
     """`pairs` is the most that a row has for one key head."""
+    if _takes_long_blocks(machine, shape) and pairs <= 16:
+        return AttentionTiles(16, 128, 4, 3, 2, descriptors=False, chained=True)
     return _attention(machine, shape, ATTENTION_DECODE, pairs)
+
+
+def _takes_long_blocks(machine: Machine, shape: AttentionShape) -> bool:
+    """Blocks of 128 keys win here, and were measured nowhere else."""
+    commonest = AttentionShape(128, 128, latent=False, paged=True, itemsize=2, aligned=True)
+    return machine.architecture == "sm_90" and shape == commonest
 
 
 def _attention(
@@ -70,9 +81,9 @@ def _attention(
         ):
             copied = machine.architecture == "sm_90" and shape.itemsize < 4 and shape.aligned
             copied = copied and not shape.paged and max(shape.key_dim, shape.value_dim) <= 256
-            return AttentionTiles(
-                pairs, keys, warps, stages, min(machine.shared // held, 4), copied
-            )
+            resident = min(machine.shared // held, 4)
+            chained = machine.architecture == "sm_90"
+            return AttentionTiles(pairs, keys, warps, stages, resident, copied, chained)
     return None
 
 
@@ -138,10 +149,7 @@ def scan_decode(
     return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers
 
 
-def delta_prefill(
-    machine: Machine, spec: GatedDelta, dtype: torch.dtype, few: bool
-) -> PrefillTiles:
-    """`few` is as for the scans."""
+def delta_prefill(machine: Machine, spec: GatedDelta, dtype: torch.dtype) -> PrefillTiles:
     keys = spec.key_dim
     if not _has_matrix_unit(machine, dtype):
         return PrefillTiles(32, 16, 4, 1)
@@ -150,9 +158,8 @@ def delta_prefill(
     stages = 3 if machine.nvidia else 2
     if keys > 128:
         return PrefillTiles(64, 16, 4, stages)
-    if few and machine.architecture == "sm_90" and keys % 8 == 0 and spec.value_dim % 8 == 0:
-        return PrefillTiles(64, 32 if spec.per_channel else 64, 4, 3, descriptors=True)
-    return PrefillTiles(64, 32, 4, stages)
+    copied = machine.architecture == "sm_90" and keys % 8 == 0 and spec.value_dim % 8 == 0
+    return PrefillTiles(64, 32, 4, stages, copied)
 
 
 class PrepareTiles(NamedTuple):
@@ -160,11 +167,11 @@ class PrepareTiles(NamedTuple):
     registers: int | None = None  # a thread's most, so that more programs fit a processor
 
 
-def delta_prepare(spec: GatedDelta, dtype: torch.dtype, chunk: int) -> PrepareTiles:
+def delta_prepare(spec: GatedDelta, dtype: torch.dtype) -> PrepareTiles:
     """Chained products give each warp 16 tokens, so more warps would only repeat the work."""
     if dtype != torch.bfloat16 or spec.key_dim > 128:
         return PrepareTiles(4)
-    return PrepareTiles(chunk // 16, 168 if chunk == 32 and not spec.per_channel else None)
+    return PrepareTiles(2, None if spec.per_channel else 168)
 
 
 class RingTiles(NamedTuple):
@@ -175,10 +182,18 @@ class RingTiles(NamedTuple):
     registers: int | None = None
 
 
-def delta_decode(machine: Machine, dtype: torch.dtype, ring: int) -> RingTiles:
+def delta_decode(machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int) -> RingTiles:
+    """A program loads its state at once, through an L1 cache that shared memory would shrink."""
+    small = spec.key_dim <= 128 and ring == 16 and not spec.per_channel
+    if small and dtype == torch.bfloat16 and machine.nvidia:
+        return RingTiles(64, 32, 4, 3, 128)
+    return RingTiles(32, 16, 4 if ring * spec.key_dim <= 4096 else 8, 1)
+
+
+def delta_verify(machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int) -> RingTiles:
     """Several programs to a processor, so that some load while the others solve."""
     if dtype == torch.bfloat16 and machine.nvidia and ring <= 32:
-        return RingTiles(128, 16, ring // 4, 5, 128)
+        return RingTiles(128, 16, ring // 4, 5, 168)
     stages = 3 if machine.nvidia else 1
     return RingTiles(64, 16, 4, stages) if ring <= 32 else RingTiles(32, 16, 8, stages)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = """attend_shares attend_tiles combine conv delta_decode delta_prefill delta_prepare gather
-merge prepare scan_decode scan_prefill summarise tabulate write"""
+KERNELS = """attend_shares attend_tiles combine conv delta_decode delta_prefill delta_prepare
+delta_verify gather merge prepare scan_decode scan_prefill summarise tabulate write"""
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
