@@ -10,21 +10,22 @@ from .flashinfer_paged import FlashInferAbsorbed, FlashInferDecode, FlashInferPr
 from .flashinfer_ragged import FlashInferContext, FlashInferRagged
 from .trtllm import TrtllmRagged
 
+HOPPER = ("sm_90",)
 BLACKWELL = "sm_100", "sm_103", "sm_107"
 
 # Best first, each with the architectures on which it also goes before our Triton kernels. Name one
 # only where tests/vendors has passed on such a device, and the kernel is the faster.
 RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
     TrtllmRagged: BLACKWELL,
-    FlashInferContext: (),
-    Fa3Ragged: (),
-    FlashInferRagged: (),
-    Fa3Prefill: (),
-    FlashInferPrefill: (),
+    FlashInferContext: HOPPER,
+    Fa3Ragged: HOPPER,
+    FlashInferRagged: HOPPER,
+    Fa3Prefill: HOPPER,
+    FlashInferPrefill: HOPPER,
     Fa3Decode: (),
     FlashInferDecode: (),
-    FlashInferAbsorbed: (),
-    Fa3Absorbed: (),
+    FlashInferAbsorbed: HOPPER,
+    Fa3Absorbed: HOPPER,
 }
 
 

@@ -36,13 +36,17 @@ def absent(monkeypatch):
     monkeypatch.setattr(flashinfer_library, "unusable", flashinfer_library.unusable.__wrapped__)
 
 
+ON_HOPPER = """flashinfer-context fa3-ragged flashinfer-ragged fa3-prefill flashinfer-prefill
+flashinfer-absorbed fa3-absorbed"""
+
+
 @pytest.mark.parametrize(
-    "architecture, ahead", [("sm_80", []), ("sm_90", []), ("sm_100", ["trtllm-ragged"])]
+    "architecture, ahead", [("sm_80", ""), ("sm_90", ON_HOPPER), ("sm_100", "trtllm-ragged")]
 )
 def test_only_these_libraries_rank_before_triton(architecture, ahead):
     kernels = chip(architecture).kernels()
     first = next(at for at, kernel in enumerate(kernels) if kernel.name.startswith("triton"))
-    assert [kernel.name for kernel in kernels[:first]] == ahead
+    assert [kernel.name for kernel in kernels[:first]] == ahead.split()
     assert set(RANKING) < set(kernels)
 
 
