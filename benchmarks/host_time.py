@@ -1,6 +1,6 @@
 """The host's time in `plan` and in each call, for a decode step of a hybrid model.
 
-    python benchmarks/host_time.py [--device cpu]
+    python benchmarks/host_time.py [--context TOKENS] [--device cpu]
 
 A call is timed with its Triton launches left out, which gives what hal adds to them. With
 `--device cpu` and TRITON_INTERPRET=1 it needs no GPU, and then lacks the upload and the stream.
@@ -19,7 +19,7 @@ from hal_drivers.triton_kernels.program import Program
 
 import hal
 
-ROWS, CONTEXT, PAGE = 256, 4096, 16
+ROWS, PAGE = 256, 16
 HEADS, DIM, STATE = 8, 64, 128  # the host's time does not depend on these
 LAYERS = {
     "conv": hal.CausalConv(HEADS * DIM + 2 * STATE, 4),
@@ -37,10 +37,10 @@ def microseconds(function: Callable[[], object]) -> str:
     return f"median {statistics.median(times):6.1f} us, least {min(times):6.1f} us"
 
 
-def decode_batch() -> hal.Batch:
+def decode_batch(context: int) -> hal.Batch:
     """Rows of every length up to the context, in shuffled pages, with -1 past their ends."""
-    rng, width = np.random.default_rng(0), CONTEXT // PAGE
-    past = rng.integers(1, CONTEXT, ROWS)
+    rng, width = np.random.default_rng(0), -(-context // PAGE)
+    past = rng.integers(1, context, ROWS)
     pages = rng.permutation(ROWS * width).astype(np.int32).reshape(ROWS, width)
     pages[np.arange(width) > past[:, None] // PAGE] = -1
     return hal.Batch(past, np.ones(ROWS, np.int64), pages, rng.permutation(ROWS))
@@ -65,20 +65,21 @@ def calls(step: hal.Step, device: torch.device) -> dict[str, Callable[[], object
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--context", type=int, default=4096, help="the most tokens of a row")
     parser.add_argument("--driver", default="cuda")
     parser.add_argument("--device")
     args = parser.parse_args()
     driver = hal.select(args.driver, device=args.device)
     runtime = driver.open(
         LAYERS,
-        hal.Limits(rows=ROWS, tokens=ROWS, context=CONTEXT),
+        hal.Limits(rows=ROWS, tokens=ROWS, context=args.context),
         dtype=torch.bfloat16,
         page_size=PAGE,
-        num_pages=ROWS * CONTEXT // PAGE,
+        num_pages=ROWS * -(-args.context // PAGE),
         kernels=["triton-*"],
     )
-    batch = decode_batch()
-    print(f"{driver}: {ROWS} rows of up to {CONTEXT} tokens, in pages of {PAGE}")
+    batch = decode_batch(args.context)
+    print(f"{driver}: {ROWS} rows of up to {args.context} tokens, in pages of {PAGE}")
     for name, bucket in ("plan", None), ("plan, bucket=", hal.Bucket(ROWS, ROWS, 1)):
         print(f"{name:20}", microseconds(partial(runtime.plan, batch, bucket=bucket)))
     with mock.patch.object(Program, "__call__", lambda *_: None):

@@ -50,7 +50,11 @@ TINY: dict[str, Any] = FULL | {
     "vocab_size": 256,
 }
 LENGTHS = 32, 1024  # of a prompt; a sixteenth of that for the tiny model
-FUSED_KERNELS = "mamba_ssm", "causal_conv1d"  # without these, transformers uses plain torch
+FUSED = [name for name in ("mamba_ssm", "causal_conv1d") if find_spec(name)]
+# Without those, transformers scans in plain torch, at 8 MiB a token. Short pieces of the prompts
+# let it decode many more of them at a time.
+PREFILL_PIECE = None if FUSED else 128
+WARM_UP = None if FUSED else 2 * 128  # tokens of each prompt
 
 
 def timed(function: Callable[[], T], device: torch.device) -> tuple[float, T]:
@@ -90,7 +94,8 @@ def generate(model: Any, prompts: list[list[int]], new: int, size: int) -> None:
         batch = [[0] * (len(prompts[low]) - len(each)) + each for each in prompts[low : low + size]]
         ids = torch.tensor(batch, device=model.device)
         options = {"max_new_tokens": new, "do_sample": False, "eos_token_id": None}
-        made = model.generate(ids, attention_mask=(ids > 0).long(), pad_token_id=0, **options)
+        options |= {"pad_token_id": 0, "prefill_chunk_size": PREFILL_PIECE}
+        made = model.generate(ids, attention_mask=(ids > 0).long(), **options)
         assert made.shape[1] == ids.shape[1] + new
 
 
@@ -99,7 +104,7 @@ def largest_batch(model: Any, prompts: list[list[int]]) -> int:
     size = len(prompts)
     while True:
         try:
-            generate(model, sorted(prompts, key=len)[-size:], 2, size)
+            generate(model, [each[:WARM_UP] for each in sorted(prompts, key=len)[-size:]], 2, size)
             return size
         except torch.OutOfMemoryError:
             if size == 1:
@@ -136,7 +141,7 @@ def main() -> None:
     print(f"{model.num_parameters() / 1e9:.2f}B parameters")
     size = largest_batch(model, prompts)
     theirs, _ = timed(lambda: generate(model, prompts, args.new, size), driver.device)
-    fused = ", ".join(filter(find_spec, FUSED_KERNELS)) or "no fused Mamba2 kernels"
+    fused = ", ".join(FUSED) or "no fused Mamba2 kernels"
     print(
         f"transformers {transformers.__version__}: {len(prompts) * args.new / theirs:.0f} tokens/s,"
         f" in batches of {size}, with {model.config._attn_implementation} attention and {fused}"
