@@ -50,9 +50,7 @@ class TrtllmRagged(RaggedKernel):
 
     def __init__(self, setup: Setup[hal.RaggedAttention]) -> None:
         super().__init__(setup)
-        self._tiles = (
-            _tiles(setup.limits.tokens) + most_rows(setup) - 1
-        )  # that any step's rows fill
+        self._tiles = _tiles(setup.limits.tokens) + most_rows(setup) - 1  # the most that rows fill
         self.workspace = 8 * self.spec.heads * self._tiles * TILE + GUARD_BYTES
         self._launch = flashinfer.library().prefill.trtllm_ragged_attention_deepseek
 

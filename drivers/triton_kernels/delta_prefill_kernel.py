@@ -250,9 +250,7 @@ def delta_prefill(
 
     index, zeros = tl.arange(0, S.chunk), tl.zeros([S.value_block, S.chunk], tl.float32)
     for low in steps(0, new, S.chunk, num_stages=S.stages):
-        own = (
-            packed // S.chunk + row + low // S.chunk
-        ) * S.heads + head  # as `find_row` numbers it
+        own = (packed // S.chunk + row + low // S.chunk) * S.heads + head  # as in `find_row`
         key = load_chunk(keys, low, 0, S.keys, S.key_block, S)
         query = load_chunk(queries, low, 0, S.keys, S.key_block, S)
         value = load_chunk(values, low, first, S.values, S.value_block, S)

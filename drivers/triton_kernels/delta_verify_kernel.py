@@ -10,32 +10,10 @@ With a decay per channel, q·k is no longer one product and a scale. `delta_prob
 import triton
 import triton.language as tl
 
-from .delta_language import (
-    faded,
-    inverse_length,
-    picked,
-    precise,
-    ring_cells,
-    summed,
-)
+from .delta_language import faded, inverse_length, picked, precise, ring_cells, summed
 from .delta_window import load_block, load_row, settle, window, window_decays
-from .language import (
-    PACKED,
-    Args,
-    dot,
-    entry_of,
-    inline,
-    load_floats,
-    narrow,
-    steps,
-)
-from .ring_language import (
-    in_base2,
-    inside,
-    load_position,
-    load_rows,
-    owner,
-)
+from .language import PACKED, Args, dot, entry_of, inline, load_floats, narrow, steps
+from .ring_language import in_base2, inside, load_position, load_rows, owner
 
 
 @inline

@@ -1,5 +1,6 @@
 """One interface over the mixers: random inputs, the call on a step, and the expected result."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -32,7 +33,7 @@ def _last(tensor: Tensor, count: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(ABC):
     """A spec with the choices that its calls make. Tensors travel in dicts, by argument name."""
 
     spec: Any
@@ -50,17 +51,17 @@ class Layer:
     def window(self) -> int | None:
         return getattr(self.spec, "window", None)
 
+    @abstractmethod
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         """The arguments that have an entry per token."""
-        raise NotImplementedError
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         """The arguments that stay the same from step to step."""
         return {}
 
+    @abstractmethod
     def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         """(output, LSE or None) of at least the last `new` tokens, from one pass."""
-        raise NotImplementedError
 
     def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         """What `export_sequence` holds for this layer, by part."""

@@ -1,6 +1,7 @@
 """Layers with a recurrent state. They keep vLLM's projections and norms, and call hal between."""
 
 import math
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
@@ -30,9 +31,9 @@ class StateLayer(MambaBase):
 
     slot_bytes = 0  # until `lay_out`
 
+    @abstractmethod
     def specs(self) -> dict[str, hal.Spec]:
         """The layer's mixers, by their names in the runtime."""
-        raise NotImplementedError
 
     def lay_out(self, layouts: dict[str, dict[str, hal.Part]]) -> None:
         self._places = []
