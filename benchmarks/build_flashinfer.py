@@ -49,6 +49,11 @@ MODULES: dict[str, Module] = {
         "fa2", 192, 128, generator="_gen_batch_prefill_independent_paged_module"
     ),
     "tests/window-64": prefill("fa2", 64, 64, window=True),
+    "tests/decode-64": prefill("fa2", 64, 64),
+    "tests/prefill-64": prefill("fa3", 64, 64),
+    "tests/decode-256": prefill("fa2", 256, 256),
+    "tests/capped-decode-128": prefill("fa2", 128, 128, cap=True),
+    "tests/capped-prefill-128": prefill("fa3", 128, 128, cap=True),
     "tests/capped-decode-256": prefill("fa2", 256, 256, cap=True),
     "tests/capped-prefill-256": prefill("fa3", 256, 256, cap=True),
 }

@@ -9,6 +9,7 @@ import torch
 from hal_drivers.cuda import fa3
 
 import hal
+from hal.conformance.cases.attention import FEATURES, REAL_SIZE
 from hal.conformance.cases.graphs import Replay
 from hal.conformance.cases.real_shapes import REAL
 from hal.conformance.harness import PAD, Rig, Row
@@ -138,6 +139,7 @@ def test_the_build_script_lists_the_modules_that_these_layers_load(pytestconfig)
     script = runpy.run_path(pytestconfig.rootpath / "benchmarks" / "build_flashinfer.py")
     layers = *LAYERS.values(), *STAND_INS.values(), *REAL.values()
     specs = {layer.spec for layer in layers if layer.has_lse}
+    specs |= {replace(REAL_SIZE, **changes) for changes in FEATURES}
     specs.add(replace(LAYERS["attention"].spec, cache_dtype=torch.float8_e5m2))
     with leading("flashinfer") as driver:
         flashinfer_host.forget_modules()

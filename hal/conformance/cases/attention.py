@@ -24,6 +24,9 @@ from hal.conformance.harness.layers import Paged
 from hal.conformance.harness.schedules import tour
 from hal.conformance.trial import Trial
 
+REAL_SIZE = hal.Attention(heads=2, kv_heads=1, head_dim=128)
+FEATURES = {"soft_cap": 2.0}, {"sinks": True}, {"scale": 0.2}, {"head_dim": 64}, {"head_dim": 256}
+
 
 def random_tokens(rig: Rig, name: str, count: int) -> Tokens:
     tokens = rig.layers[name].tokens(torch.Generator().manual_seed(count), count)
@@ -174,13 +177,10 @@ def write_touches_only_its_locations(rig: Rig, name: str, index: torch.dtype) ->
 
 
 @case()
-@each(
-    "changes",
-    [{"soft_cap": 2.0}, {"sinks": True}, {"scale": 0.2}, {"head_dim": 64}, {"head_dim": 256}],
-)
+@each("changes", FEATURES)
 def one_feature_on_heads_of_a_real_size(trial: Trial, changes: dict[str, Any]) -> None:
     """The catalogue's variants have several at once, and a kernel may decline one of them."""
-    spec = replace(hal.Attention(heads=2, kv_heads=1, head_dim=128), **changes)
+    spec = replace(REAL_SIZE, **changes)
     tour(trial.open(layers={"attention": Paged(spec)}))
 
 
