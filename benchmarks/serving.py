@@ -49,7 +49,7 @@ TINY: dict[str, Any] = FULL | {
     "ssm_state_size": 16,
     "vocab_size": 256,
 }
-LENGTHS = 32, 1024  # of a prompt; a sixteenth of that for the tiny model
+LENGTHS = 32, 512  # of a prompt; a sixteenth of that for the tiny model
 FUSED = [name for name in ("mamba_ssm", "causal_conv1d") if find_spec(name)]
 # Without those, transformers scans in plain torch, at 8 MiB a token. Short pieces of the prompts
 # let it decode many more of them at a time.

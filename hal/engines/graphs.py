@@ -1,6 +1,7 @@
 """Steps of decode and verify rows, replayed from graphs that are captured at first need."""
 
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -72,8 +73,10 @@ class Graphs:
 def _waits_forbidden(device: torch.device) -> Iterator[None]:
     module = torch.get_device_module(device)
     before = module.get_sync_debug_mode()
-    module.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        module.set_sync_debug_mode(before)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        module.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            module.set_sync_debug_mode(before)

@@ -3,11 +3,16 @@
 import functools
 import json
 import random
+import sys
 
 import pytest
 import torch
 
 from hal.engines.drafts import NgramDrafter
+
+# If it finds these, transformers runs their GPU kernels even on a CPU, where the references are.
+for package in "fla", "causal_conv1d", "mamba_ssm":
+    sys.modules.setdefault(package, None)
 
 transformers = pytest.importorskip("transformers")
 
