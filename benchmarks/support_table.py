@@ -13,7 +13,6 @@ from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
 SHORT = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
-AWAITED = "H100"  # it has a column even without a report
 JOBS = {
     "Attention long": "Attention, prefill",
     "Attention short": "Attention, decode",
@@ -46,8 +45,8 @@ Column = dict[str, Any]
 
 def summarise(report: dict[str, Any]) -> tuple[str, Column]:
     """The report's column, and its title."""
-    if not report["complete"] or report["options"]["only"]:
-        raise SystemExit(f"the report on {report['driver']} is not of a whole run")
+    if report["options"]["only"]:
+        raise SystemExit(f"the report on {report['driver']} is of chosen cases, not of the kit")
     found: dict[str, set[str]] = {}
     for case in report["cases"]:
         for use in case["kernels"]:
@@ -63,7 +62,7 @@ def summarise(report: dict[str, Any]) -> tuple[str, Column]:
     libraries = ("torch", "triton", "flashinfer-python", "torch-npu")
     return title, {
         "jobs": {job: _cell(marks) for job, marks in sorted(found.items())},
-        "run": scope.replace("_", "-"),
+        "run": scope.replace("_", "-") if report["complete"] else "**cut short**",
         "counts": report["counts"],
         "versions": {x: report["versions"][x] for x in libraries if x in report["versions"]},
         "kernels": {
@@ -86,17 +85,14 @@ def _table(*rows: list[Any]) -> str:
 
 
 def render(known: dict[str, Column]) -> str:
-    columns: dict[str, Column | None] = dict(known)
-    if not any(AWAITED in title for title in known):
-        columns[f"cuda on an {AWAITED}"] = None
-    columns = dict(sorted(columns.items(), key=lambda item: (item[0].startswith("ex"), item[0])))
+    columns = dict(sorted(known.items(), key=lambda item: (item[0].startswith("ex"), item[0])))
     jobs = JOBS | {job: job for c in known.values() for job in c["jobs"] if job not in JOBS}
     cells = [
-        [label, *(c["jobs"].get(job, "no") if c else "not yet run" for c in columns.values())]
+        [label, *(c["jobs"].get(job, "no") for c in columns.values())]
         for job, label in jobs.items()
     ]
     runs, kernels = [], []
-    for title, column in ((title, column) for title, column in columns.items() if column):
+    for title, column in columns.items():
         counts = (
             column["counts"][x]
             for x in ("own_kernels", "fallback", "no_kernel", "declined", "failed")

@@ -14,7 +14,7 @@ HOPPER = ("sm_90",)
 BLACKWELL = "sm_100", "sm_103", "sm_107"
 
 # Best first, each with the architectures on which it also goes before our Triton kernels. Name one
-# only where tests/vendors has passed on such a device, and the kernel is the faster.
+# only where the kernel has passed the kit on such a device, and is the faster.
 RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
     TrtllmRagged: BLACKWELL,
     FlashInferContext: HOPPER,

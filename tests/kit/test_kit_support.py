@@ -19,14 +19,16 @@ def test_the_page_is_the_one_that_its_data_gives():
 def test_a_column_shows_dtypes_fallbacks_and_failures(conformance):
     cases = "mixed_step_in_every_type/conv", "mixed_step_in_every_type/linear"
     good, bad = (vars(conformance(name, *cases)) for name in ("ignored-source", "changed-input"))
-    with pytest.raises(SystemExit, match="not of a whole run"):
+    with pytest.raises(SystemExit, match="of chosen cases"):
         summarise(good)
     good["options"]["only"] = bad["options"]["only"] = []
     page = render(dict(map(summarise, [good, bad])))
-    assert "| Job | changed-input | cuda on an H100 | ignored-source |" in page
-    assert "| Convolution, decode | fallback | not yet run | f32 bf16 f16 |" in page
-    assert "| Linear attention, decode | **failed** | not yet run | fallback |" in page
-    assert "not yet run" not in render(dict([summarise(good | {"chip": "NVIDIA H100"})]))
+    assert "| Job | changed-input | ignored-source |" in page
+    assert "| Convolution, decode | fallback | f32 bf16 f16 |" in page
+    assert "| Linear attention, decode | **failed** | fallback |" in page
+    assert "cut short" not in page
+    page = render(dict([summarise(good | {"chip": "H100", "complete": False})]))
+    assert "| ignored-source on H100 | **cut short** |" in page
 
 
 def test_the_example_driver_is_under_200_lines():
