@@ -45,8 +45,8 @@ Column = dict[str, Any]
 
 def summarise(report: dict[str, Any]) -> tuple[str, Column]:
     """The report's column, and its title."""
-    if report["options"]["only"]:
-        raise SystemExit(f"the report on {report['driver']} is of chosen cases, not of the kit")
+    if not report["complete"] or report["options"]["only"]:
+        raise SystemExit(f"the report on {report['driver']} is not of a whole run")
     found: dict[str, set[str]] = {}
     for case in report["cases"]:
         for use in case["kernels"]:
@@ -62,7 +62,7 @@ def summarise(report: dict[str, Any]) -> tuple[str, Column]:
     libraries = ("torch", "triton", "flashinfer-python", "torch-npu")
     return title, {
         "jobs": {job: _cell(marks) for job, marks in sorted(found.items())},
-        "run": scope.replace("_", "-") if report["complete"] else "**cut short**",
+        "run": scope.replace("_", "-"),
         "counts": report["counts"],
         "versions": {x: report["versions"][x] for x in libraries if x in report["versions"]},
         "kernels": {

@@ -19,16 +19,16 @@ def test_the_page_is_the_one_that_its_data_gives():
 def test_a_column_shows_dtypes_fallbacks_and_failures(conformance):
     cases = "mixed_step_in_every_type/conv", "mixed_step_in_every_type/linear"
     good, bad = (vars(conformance(name, *cases)) for name in ("ignored-source", "changed-input"))
-    with pytest.raises(SystemExit, match="of chosen cases"):
+    with pytest.raises(SystemExit, match="not of a whole run"):
         summarise(good)
     good["options"]["only"] = bad["options"]["only"] = []
     page = render(dict(map(summarise, [good, bad])))
     assert "| Job | changed-input | ignored-source |" in page
     assert "| Convolution, decode | fallback | f32 bf16 f16 |" in page
     assert "| Linear attention, decode | **failed** | fallback |" in page
-    assert "cut short" not in page
-    page = render(dict([summarise(good | {"chip": "H100", "complete": False})]))
-    assert "| ignored-source on H100 | **cut short** |" in page
+    assert "| ignored-source on H100 |" in render(dict([summarise(good | {"chip": "H100"})]))
+    with pytest.raises(SystemExit, match="not of a whole run"):
+        summarise(good | {"complete": False})
 
 
 def test_the_example_driver_is_under_200_lines():
