@@ -108,11 +108,14 @@ class TritonDeltaDecode(TritonDelta):
 
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
-        limits, self._sizes = setup.limits, {}
-        for single in {True, limits.short == 1}:
-            table = tiles.delta_decode if single else tiles.delta_verify
-            found = table(self.machine, self.spec, setup.dtype, self.ring)._asdict()
-            self._sizes[single] = self.constants(Constants, short=limits.short, **found)
+        limits = setup.limits
+        found = {True: tiles.delta_decode(self.machine, self.spec, setup.dtype, self.ring)}
+        if limits.short > 1:
+            found[False] = tiles.delta_verify(self.machine, setup.dtype, self.ring)
+        self._sizes = {
+            single: self.constants(Constants, short=limits.short, **each._asdict())
+            for single, each in found.items()
+        }
         self._probes = self.spec.per_channel and limits.short > 1
         tokens = min(limits.tokens, limits.rows * limits.short) * self._probes
         probes = tokens, self.heads, 2, self._sizes[True].key_block + self.ring

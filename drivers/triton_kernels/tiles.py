@@ -190,7 +190,7 @@ def delta_decode(machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: i
     return RingTiles(32, 16, 4 if ring * spec.key_dim <= 4096 else 8, 1)
 
 
-def delta_verify(machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int) -> RingTiles:
+def delta_verify(machine: Machine, dtype: torch.dtype, ring: int) -> RingTiles:
     """Several programs to a processor, so that some load while the others solve."""
     if dtype == torch.bfloat16 and machine.nvidia and ring <= 32:
         return RingTiles(128, 16, ring // 4, 5, 168)
