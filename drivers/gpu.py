@@ -58,6 +58,7 @@ class TritonDriver(hal.Driver):
         super().__init__(device)
         self._machine = self._describe(properties)
         self._index = None if properties is None else device.index
+        self._stream: tuple[int, torch.Stream | None] = -1, None  # the last, and its handle
 
     @abstractmethod
     def _describe(self, properties: Any) -> Machine:
@@ -79,8 +80,14 @@ class TritonDriver(hal.Driver):
         return torch_kernels.KERNELS
 
     def stream(self) -> torch.Stream | None:
-        """Every call asks, and torch answers sooner for a number than for a device."""
-        return None if self._index is None else torch.accelerator.current_stream(self._index)
+        """Every call asks, and torch finds a stream's handle far sooner than it wraps one."""
+        if self._index is None:
+            return None
+        handle, (known, stream) = torch._C._cuda_getCurrentRawStream(self._index), self._stream
+        if handle != known:
+            stream = torch.accelerator.current_stream(self._index)
+            self._stream = handle, stream
+        return stream
 
     def capturing(self) -> bool:
         return not self.emulated and torch.cuda.is_current_stream_capturing()

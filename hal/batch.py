@@ -104,11 +104,16 @@ class Live(NamedTuple):
     total: int  # rows, padding included
     tokens: int
     longest: int  # the most new tokens of a row
+    furthest: int  # the most past tokens of a row, as far as the host knows
     rows: Array  # their numbers in the batch
     start: Array  # their first packed tokens
     new: Array
     past: Array
     drafts: Array
+
+    @property
+    def ends(self) -> Array:
+        return np.add(self.past, self.new)
 
     def column(self, name: str, values: Any) -> Array:
         return as_ints(name, pick(name, values, self.rows, self.total))
@@ -143,17 +148,19 @@ def live_rows(batch: Batch) -> Live:
     past = as_ints("past", pick("past", batch.past, rows, total))
     if (longest := largest(new)) > INT32_MAX:
         require_range("new", new, INT32_MAX, "a count of tokens", rows)
-    require_range("past", past, INT32_MAX, "a count of tokens", rows)
+    if (furthest := largest(past)) > INT32_MAX:
+        require_range("past", past, INT32_MAX, "a count of tokens", rows)
     if batch.drafts is None:
         drafts = np.zeros(len(new), np.int64)
     else:
         drafts = as_ints("drafts", pick("drafts", batch.drafts, rows, total))
         require_range("drafts", drafts, INT32_MAX, "a count of tokens", rows)
-    start, tokens = np.arange(len(new)), len(new)
     if longest > 1:
         start = starts(new)
         tokens = int(start[-1] + new[-1])
-    return Live(total, tokens, longest, rows, start, new, past, drafts)
+    else:
+        start, tokens = rows if len(rows) == total else np.arange(len(rows)), len(rows)
+    return Live(total, tokens, longest, furthest, rows, start, new, past, drafts)
 
 
 def without_past(batch: Batch) -> Batch:

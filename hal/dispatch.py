@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hal import checking
 from hal.batch import Live
+from hal.cache.budget import round_up
 from hal.cache.groups import Group, Layer, find_layer
 from hal.errors import INT32_MAX, HalError
 from hal.limits import Bucket
@@ -23,6 +24,7 @@ from hal.plugins.choice import Choice
 from hal.plugins.driver import Driver
 from hal.plugins.kernel import Kernel
 from hal.staging import Form, Staging
+from hal.tensors import SCRATCH_ALIGN
 
 
 class Service:
@@ -34,6 +36,11 @@ class Service:
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
         self.write = choice.kernels.get("write")
+        self.workspace = max(kernel.workspace for kernel in choice.kernels.values())
+        self.beside: int | None = None  # where the short rows' scratch starts, beside long rows
+        if self.write and (short := choice.kernels["short"])._beside:
+            self.beside = round_up(choice.kernels["long"].workspace, SCRATCH_ALIGN)
+            self.workspace = max(self.workspace, self.beside + short.workspace)
 
 
 class Context(NamedTuple):
@@ -111,7 +118,7 @@ class Dispatcher:
                 stream.wait_event(event)
         # With a bucket, which rows are padding changes from one replay to the next.
         service.staging.stage(call, form, 0 if self._bucket else self._live.tokens, lse)
-        self._launch(layer, service, call)
+        self._launch(layer, service, call, stream)
         if out is not None and out is not call.out:
             tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
             out[:tokens] = call.out[:tokens]
@@ -146,20 +153,27 @@ class Dispatcher:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
         return form
 
-    def _launch(self, layer: Layer, service: Service, call: Call) -> None:
+    def _launch(
+        self, layer: Layer, service: Service, call: Call, stream: torch.Stream | None
+    ) -> None:
         launches, locations, _ = self._plans[service]
-        workspace = self._lane.workspace
+        cache, workspace = layer.cache, self._lane.workspace
         if service.write and locations is not None and launches:
             values, scales = layer.spec._written(call)  # type: ignore[attr-defined]
             if values:
                 write = Write(values, scales, locations, self._bucket is None)
-                service.write.run(None, write, layer.cache, workspace)
+                service.write.run(None, write, cache, workspace)
+        if service.beside is not None and len(launches) == 2:
+            # They share nothing that either writes, and one fills the processors that the other
+            # leaves idle at its start and its end.
+            long, short = launches
+            written = None if stream is None else stream.record_event()
+            _run(long, service, call, cache, workspace)
+            with self._lane.aside(stream, written):
+                _run(short, service, call, cache, self._lane.workspace_from(service.beside))
+            return
         for launch in launches:
-            kernel, plan, tokens = launch
-            if tokens is None:
-                kernel.run(plan, call, layer.cache, workspace)
-            else:
-                _run_adjacent(launch, service, call, layer.cache, workspace)
+            _run(launch, service, call, cache, workspace)
 
     def _verify(self, layer: Layer, service: Service) -> None:
         slots, live = self._plans[service][2], self._live
@@ -167,7 +181,7 @@ class Dispatcher:
             return
         if layer.name in self._done and live.tokens:
             raise HalError(f"layer {layer.name!r} has state, and has already run on this step")
-        keeps = live.past + live.new - live.drafts
+        keeps = live.ends - live.drafts
         columns = (x.tolist() for x in (slots.sources, live.past, keeps))
         checking.verify(layer.name, layer.cache, *columns)
 
@@ -175,7 +189,7 @@ class Dispatcher:
         slots, live = self._plans[service][2], self._live
         if slots is None or self.context.driver.capturing():
             return
-        ends = live.past + live.new
+        ends = live.ends
         checking.record(layer.cache, *(x.tolist() for x in (slots.own, ends - live.drafts, ends)))
         _, positions, targets = slots.snapshots.T.tolist()
         checking.record(layer.cache, targets, positions, positions)
@@ -191,16 +205,17 @@ class Dispatcher:
             self._record(layer, service)
 
 
-def _run_adjacent(
-    launch: Launch, service: Service, call: Call, cache: Cache, workspace: Tensor
-) -> None:
-    """Run a kernel on only its rows' tokens: a view of them, or a copy if they lie apart."""
-    own, tokens = copy(call), launch.tokens
+def _run(launch: Launch, service: Service, call: Call, cache: Cache, workspace: Tensor) -> None:
+    """A kernel that needs its rows adjacent gets a view of them, or a copy if they lie apart."""
+    kernel, plan, tokens = launch
+    if tokens is None:
+        return kernel.run(plan, call, cache, workspace)
+    own = copy(call)
     by_token = (arg.name for arg in service.staging.args if arg.leading == "tokens")
     for name in [*by_token, "out", "lse"]:
         if (tensor := getattr(call, name)) is not None:
             setattr(own, name, tensor[tokens])
-    launch.kernel.run(launch.plan, own, cache, workspace)
+    kernel.run(plan, own, cache, workspace)
     if isinstance(tokens, Tensor):
         call.out[tokens] = own.out
         if call.lse is not None and own.lse is not None:

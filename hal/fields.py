@@ -14,6 +14,7 @@ Array: TypeAlias = NDArray[Any]
 Ints: TypeAlias = Sequence[int] | Array | torch.Tensor
 Table: TypeAlias = Sequence[Ints] | Array | torch.Tensor
 ByGroup: TypeAlias = T | Mapping[str, T]
+INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)  # NumPy is slower given a type
 
 
 def on_host(name: str, values: Any) -> Any:
@@ -39,7 +40,7 @@ def on_host(name: str, values: Any) -> Any:
 
 def as_ints(name: str, values: Any, axes: int = 1) -> Array:
     if type(values) is np.ndarray and values.ndim == axes == 1 and values.dtype.kind in "iu":
-        return values.astype(np.int64)
+        return values.astype(INT64)
     values = on_host(name, values)
     try:
         array = np.asarray(values)
@@ -66,7 +67,7 @@ def pick(name: str, values: Any, rows: Array, count: int) -> Any:
 
 def largest(values: Array) -> int:
     """Of integers, or 0 of none. A negative one counts as larger than all others."""
-    unsigned = values.view(np.uint64) if values.itemsize == 8 else values.astype(np.uint64)
+    unsigned = values.view(UINT64) if values.itemsize == 8 else values.astype(UINT64)
     return int(unsigned.item(unsigned.argmax())) if len(values) else 0  # faster than max
 
 

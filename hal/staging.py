@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hal import likeness
 from hal.errors import INT32_MAX
 from hal.ops.base import Arg, Call, Spec
 from hal.tensors import check_tensor, check_writable, is_aligned
@@ -22,6 +23,9 @@ class Form(NamedTuple):
     length: int  # of the output
 
 
+NO_FORM = Form(-1, -1, (), (), False, 0)  # holds no step
+
+
 class Staging:
     """For the layers of one spec. They mostly bring the same form, so the last is remembered."""
 
@@ -29,25 +33,31 @@ class Staging:
         self.args, self._out = spec._args(), Arg("out", spec._out())
         self._dtype, self._device, self._align = dtype, device, align
         self._tensors = attrgetter(*(arg.name for arg in self.args), "out")
-        self._last: tuple[list[Any], Form | None] = [], None
+        self._addressed = [not arg.parameter for arg in (*self.args, self._out)]
+        self._last: tuple[likeness.Test, list[Any], Form] = likeness.never, [], NO_FORM
 
     def check(self, call: Call, out: Tensor | None, tokens: int, keys: int) -> Form:
         call.out = out  # type: ignore[assignment]
-        tensors, align = self._tensors(call), self._align
+        tensors, (alike, known, form) = self._tensors(call), self._last
+        signature = known if alike(tensors) else self._signature(tensors)
+        if signature != known or tokens > form.tokens or keys > form.keys:
+            form = self._describe(tensors, tokens, keys)
+            if signature:
+                self._last = likeness.like(tensors, self._addressed, self._align), signature, form
+        elif out is not None and not torch.is_inference_mode_enabled() and out.is_inference():
+            check_writable(out)
+        return form
+
+    def _signature(self, tensors: tuple[Any, ...]) -> list[Any]:
+        """All that a form follows from. Empty if one of them is not a dense tensor."""
+        align = self._align
         try:
-            signature = [
+            return [
                 t is None or (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % align)
                 for t in tensors
             ]
-        except (AttributeError, RuntimeError, TypeError):  # not a dense tensor: say so below
-            signature = []
-        known, form = self._last
-        if signature != known or form is None or tokens > form.tokens or keys > form.keys:
-            form = self._describe(tensors, tokens, keys)
-            self._last = signature, form if signature else None
-        elif out is not None and out.is_inference() and not torch.is_inference_mode_enabled():
-            check_writable(out)
-        return form
+        except (AttributeError, RuntimeError, TypeError):
+            return []
 
     def _describe(self, tensors: tuple[Any, ...], tokens: int, keys: int) -> Form:
         least, held = {"tokens": tokens, "keys": keys}, {"tokens": INT32_MAX, "keys": INT32_MAX}

@@ -25,7 +25,7 @@ from ..gpu import machine_of
 from . import tiles
 from .attention_kernel import CUT_FIELDS, LEAST_SHARE, attend_shares, attend_tiles, combine
 from .attention_language import Columns, Constants
-from .pages import part_type, with_heads
+from .pages import part_type, part_view
 from .program import (
     INT,
     ROWS,
@@ -123,6 +123,7 @@ class _Softmax(TritonKernel[S]):
             cuts=((programs, CUT_FIELDS.value), torch.int32),
         )
         self.workspace = self._scratch.bytes
+        self._no_numbers = self.floats(None), self.scale(None), self.scale(None)
 
     def _flat(self, width: int) -> Signature:
         return view_type(self.setup.dtype, width, 2)
@@ -172,13 +173,14 @@ class _Softmax(TritonKernel[S]):
     ) -> None:
         table, programs, row_tiles, shares, pairs = plan
         out, lse = view(call.out), (self.nothing, 0) if call.lse is None else (call.lse, 1)
-        k_scale, v_scale = self.scale(scales[0]), self.scale(scales[1])
-        args = *tensors, out, lse, self.floats(sinks), k_scale, v_scale, table
+        numbers = self._no_numbers
+        if sinks is not None or self._sizes.quantised:
+            numbers = self.floats(sinks), self.scale(scales[0]), self.scale(scales[1])
         if not shares:
-            self._by_tile(programs, *args)
+            self._by_tile(programs, *tensors, out, lse, *numbers, table)
             return
         partial = tuple(self._scratch.views(workspace).values())
-        self._by_share(programs, *args, partial, row_tiles, shares)
+        self._by_share(programs, *tensors, out, lse, *numbers, table, partial, row_tiles, shares)
         if owners := programs - programs // shares:  # the last share leaves nothing unfinished
             self._combine(owners * pairs, out, lse, partial, row_tiles, pairs)
 
@@ -187,6 +189,10 @@ class TritonAttention(_Softmax[hal.Attention]):
     name = "triton-attention"
     specs = (hal.Attention,)
     roles = ("long", "short")
+
+    def __init__(self, setup: Setup[hal.Attention]) -> None:
+        super().__init__(setup)
+        self._beside = self.machine.nvidia
 
     def bind(self, caches: Sequence[Cache]) -> None:
         q, (k, v) = self._flat(self.spec.head_dim), (part_type(self.setup, n, caches) for n in "kv")
@@ -222,7 +228,7 @@ class TritonAbsorbed(_Softmax[hal.LatentAttention]):
         latent, rope = (part_type(self.setup, name, caches) for name in ("latent", "rope"))
         q, q_tail = self._flat(self.spec.latent_dim), self._flat(self.spec.rope_dim)
         self._compile(q=q, q_tail=q_tail, k=latent, k_tail=rope, v=latent)
-        self._bound = by_cache(caches, lambda c: [with_heads(c[n], 4) for n in ("latent", "rope")])
+        self._bound = by_cache(caches, lambda c: [part_view(c[n]) for n in ("latent", "rope")])
 
     def run(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
         latent, rope = self._bound[id(cache)]

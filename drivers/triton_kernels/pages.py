@@ -27,6 +27,7 @@ from .program import (
     padded,
     pointer,
     unreadable,
+    view,
     view_type,
 )
 
@@ -83,7 +84,7 @@ def _write(
 @triton.jit
 def write(
     a: Args, part_a: Args, scale_a: Args, b: Args, part_b: Args, scale_b: Args,
-    locations: tl.tensor, tokens: tl.tensor, cells: tl.tensor, S: tl.constexpr,
+    cells: tl.tensor, locations: tl.tensor, tokens: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     token = tl.program_id(0) // S.blocks * S.tokens + tl.arange(0, S.tokens)[:, None]
     location = tl.load(locations + token, token < tokens, -1)
@@ -119,15 +120,20 @@ def gather(
 
 
 def part_type(setup: Setup[Any], name: str, caches: Sequence[Cache]) -> Signature:
-    """Of `with_heads(cache[name], 4)`."""
+    """Of `part_view(cache[name])`."""
     part = setup.parts[name]
     return view_type(part.dtype, part.shape[-1], 3, (cache[name] for cache in caches))
 
 
-def with_heads(tensor: Tensor, axes: int) -> tuple[Any, ...]:
-    """A view of `axes` axes. MLA's tensors lack the heads, and get a stride of 0 for them."""
-    strides = tensor.stride()[:-1]
-    return (tensor, *strides) if len(strides) == axes - 1 else (tensor, *strides, 0)
+def part_view(part: Tensor) -> tuple[Any, ...]:
+    """By page, offset and head. MLA's tensors lack the heads, and get a stride of 0 for them."""
+    return view(part) if part.dim() == 4 else (*view(part), 0)
+
+
+def _flat(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """By token and head, likewise."""
+    strides = tensor.stride()
+    return tensor, strides[0], strides[1] if len(strides) == 3 else 0
 
 
 class _PageCopy(TritonKernel[hal.Spec]):
@@ -155,12 +161,13 @@ class _PageCopy(TritonKernel[hal.Spec]):
     def _views(self, cache: Cache) -> tuple[Any, ...]:
         """Of both parts, and then their cells."""
         a, b = (cache[name] for name in self._names)
-        return with_heads(a, 4), with_heads(b, 4), len(a) * self.setup.page_size
+        return part_view(a), part_view(b), len(a) * self.setup.page_size
 
     def _parts(self, flat: Cache, scales: Any, cache: Cache) -> tuple[Any, ...]:
-        (a, b), (part_a, part_b, _) = self._names, self._bound[id(cache)]
-        first = with_heads(flat[a], 3), part_a, self.scale(scales[a])
-        return *first, with_heads(flat[b], 3), part_b, self.scale(scales[b])
+        """The kernels' first arguments, and then the cache's cells."""
+        (a, b), (part_a, part_b, cells) = self._names, self._bound[id(cache)]
+        scale_a, scale_b = self.scale(scales[a]), self.scale(scales[b])
+        return _flat(flat[a]), part_a, scale_a, _flat(flat[b]), part_b, scale_b, cells
 
 
 class TritonWrite(_PageCopy):
@@ -178,9 +185,9 @@ class TritonWrite(_PageCopy):
         self._compile(write, caches, locations=pointer(torch.int32, 4))
 
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
-        sizes, tokens = self._constants, call.locations.shape[0]
-        parts, cells = self._parts(call.values, call.scales, cache), self._bound[id(cache)][2]
-        self._copy(cdiv(tokens, sizes.tokens) * sizes.blocks, *parts, call.locations, tokens, cells)
+        sizes, tokens = self._constants, call.locations.numel()
+        parts = self._parts(call.values, call.scales, cache)
+        self._copy(cdiv(tokens, sizes.tokens) * sizes.blocks, *parts, call.locations, tokens)
 
 
 class TritonGather(_PageCopy):
@@ -197,4 +204,4 @@ class TritonGather(_PageCopy):
 
     def run(self, plan: Any, call: Gather, cache: Cache, workspace: Tensor) -> None:
         programs, table = plan
-        self._copy(programs, *self._parts(call.targets, call.scales, cache), table)
+        self._copy(programs, *self._parts(call.targets, call.scales, cache)[:-1], table)

@@ -71,7 +71,10 @@ def view_type(
 
 def view(tensor: Tensor) -> tuple[Any, ...]:
     """(pointer, every stride but the last)"""
-    return tensor, *tensor.stride()[:-1]
+    strides = tensor.stride()
+    if len(strides) == 3:  # as most activations have, for which this takes half the time
+        return tensor, strides[0], strides[1]
+    return tensor, *strides[:-1]
 
 
 def by_cache(caches: Iterable[Cache], derive: Callable[[Cache], T]) -> dict[int, T]:
@@ -211,7 +214,7 @@ class TritonKernel(Kernel[S]):
         """(pointer, dtype code, every stride), for `load_floats`."""
         if tensor is None:
             return self.nothing, ABSENT, *(0,) * axes
-        return tensor, FLOAT_CODES[tensor.dtype], *tensor.stride()
+        return (tensor, FLOAT_CODES[tensor.dtype]) + tensor.stride()  # noqa: RUF005 (quicker)
 
     def scale(self, scale: Scale) -> tuple[Any, ...]:
         """For `load_scale`."""

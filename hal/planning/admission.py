@@ -24,7 +24,7 @@ from hal.fields import (
 from hal.limits import Bucket, Limits
 
 SPARSEST = 8  # entries of a page table for each that is reached, up to which it is copied whole
-PAGE_TYPES = np.dtype(np.int32), np.dtype(np.int64)
+PAGE_TYPES: dict[Any, Any] = {np.dtype(f"i{size}"): np.dtype(f"u{size}") for size in (4, 8)}
 
 
 class Pages(NamedTuple):
@@ -50,10 +50,11 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None, exact: bool = Tru
     """Unless `exact`, the rows' true `past` may be more than the batch says."""
     _require_at_most("rows", len(on_host("new", batch.new)), "limits.rows", limits.rows)
     live = live_rows(batch)
-    ends = live.past + live.new
     _require_at_most("tokens", live.tokens, "limits.tokens", limits.tokens)
-    require_range("past + new", ends, limits.context, "limits.context", live.rows)
+    if live.furthest + live.longest > limits.context:
+        require_range("past + new", live.ends, limits.context, "limits.context", live.rows)
     if batch.drafts is not None:
+        ends = live.ends
         require_range("drafts", live.drafts, limits.drafts, "limits.drafts", live.rows)
         for at in (live.drafts > ends).nonzero()[0][: int(exact)]:
             raise HalError(
@@ -108,9 +109,9 @@ def admit_pages(
     table = pick("pages", needed("pages", batch.pages, group, groups), live.rows, live.total)
     size = group.page_size
     final = (live.past if live.longest == 1 else live.past + live.new - 1) // size
-    block = _dense(table, final) if group.window is None and marks is None else None
-    if block is not None and (not check or _plainly_valid(block, live, final, group)):
-        return Pages(block, np.arange(0, block.size, block.shape[1]))
+    whole = group.window is None and marks is None
+    if whole and (pages := _dense(table, live, final, group, check)):
+        return pages
     last = final + 1
     first = np.zeros_like(last)
     if group.window is not None:
@@ -131,31 +132,44 @@ def admit_pages(
     return Pages(flat, base)
 
 
-def _dense(table: Any, final: Array) -> Array | None:
+def _dense(table: Any, live: Live, final: Array, group: Group, check: bool) -> Pages | None:
     """The columns that the rows reach, if they are quicker to copy than to pick from."""
-    if isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype in PAGE_TYPES:
-        width, reached = largest(final) + 1, int(np.add.reduce(final)) + len(final)
-        if width <= table.shape[1] and width * len(final) <= SPARSEST * reached:
-            return table[:, :width]
-    return None
+    if not (isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype in PAGE_TYPES):
+        return None
+    width, rows = largest(final) + 1, len(final)
+    if width > table.shape[1] or width * rows > SPARSEST * (int(np.add.reduce(final)) + rows):
+        return None
+    block, base = table[:, :width], np.arange(0, rows * width, width)
+    if check and not _plainly_valid(block, base, live, final, group):
+        return None
+    return Pages(block, base)
 
 
-def _plainly_valid(block: Array, live: Live, final: Array, group: Group) -> bool:
+def _plainly_valid(block: Array, base: Array, live: Live, final: Array, group: Group) -> bool:
     """A quick yes for rows that each write one page or two. A no leaves it to the full check."""
     if live.longest > group.page_size:
         return False
-    written = block[np.arange(len(block)), final]
-    stops = block == written[:, None]  # a row's first stop must be its final page
-    stops |= block.view(f"u{block.itemsize}") >= group.count
-    if np.count_nonzero(stops.argmax(1) != final) or largest(written) >= group.count:
+    flat, last, edges = block.ravel(), base + final, base.repeat(2)
+    np.add(last, 1, edges[1::2])  # each row's reach, and then the entries up to the next row
+    unsigned = flat[: edges[-1]].view(PAGE_TYPES[block.dtype])  # a negative page is too high
+    reached = np.maximum.reduceat(unsigned, edges[:-1])[::2]
+    if reached.item(reached.argmax()) >= group.count:
+        return False
+    written = flat.take(last)
+    if not _first_listed_at(block, written, final):
         return False
     if live.longest > 1 and len(both := np.flatnonzero(live.past // group.page_size != final)):
-        begin = final[both] - 1
-        earlier = block[both, begin]
-        if np.count_nonzero((block[both] == earlier[:, None]).argmax(1) != begin):
+        earlier = flat.take(last[both] - 1)
+        if not _first_listed_at(block[both], earlier, final[both] - 1):
             return False
         written = np.concatenate([written, earlier])
     return not len(first_repeat(written))
+
+
+def _first_listed_at(block: Array, pages: Array, entries: Array) -> bool:
+    """Whether each row's page, which is at that entry, is at none before it."""
+    found = block == pages[:, None]
+    return np.count_nonzero(found) == len(block) or not (found.argmax(1) != entries).any()
 
 
 def admit_slots(
@@ -168,8 +182,7 @@ def admit_slots(
     given = for_group("sources", batch.sources, group.name, groups)
     sources = own if given is None else live.column("sources", given)
     if check:
-        limit = f"{group.name!r} has {group.count}"
-        written, writers = own, live.rows
+        written, writers, limit = own, live.rows, f"{group.name!r} has {group.count}"
         if len(snapshots):
             written = np.concatenate([own, snapshots[:, 2]])
             writers = np.concatenate([live.rows, live.rows[snapshots[:, 0]]])
@@ -198,7 +211,7 @@ def _require_at_most(what: str, count: int, limit: str, most: int) -> None:
 
 
 def require_enough_pages(live: Live, group: Group, given: Array) -> None:
-    ends = live.past + live.new
+    ends = live.ends
     for at in np.flatnonzero(given * group.page_size < ends)[:1]:
         raise HalError(
             f"row {live.rows[at]}: {ends[at]} tokens need {-(-ends[at] // group.page_size)} pages "

@@ -1,6 +1,7 @@
 """A lane's fixed buffers: the metadata of one step, and a workspace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,7 @@ class Lane:
         self._later: list[Callable[[], object]] = []
         self._uploaded: torch.Event | None = None
         self._stream: torch.Stream | None = None  # the last to use the lane
+        self._second = torch.Stream(driver.device) if driver.device.type == "cuda" else None
         with torch.inference_mode(False):
             size, device = self.first_held + held, driver.device
             self.device = self._staged = torch.empty(size, dtype=torch.int32, device=device)
@@ -51,6 +53,7 @@ class Lane:
         # Slicing a tensor takes microseconds, and successive steps mostly ask for the same slices.
         self.span = lru_cache(KEPT_SPANS)(partial(self.device.narrow, 0))  # of (offset, size)
         self._staged_span = lru_cache(KEPT_SPANS)(partial(self._staged.narrow, 0))
+        self.workspace_from = lru_cache(KEPT_SPANS)(lambda offset: workspace[offset:])
 
     def begin(self, held: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Retire the lane's step. `held` are the next one's device tensors, with their places."""
@@ -66,11 +69,12 @@ class Lane:
         assert self._low >= 0, "a kernel planned more metadata than it declared"
         return self._low
 
-    def write(self, at: int, values: Array) -> None:
-        """Fill a table with int64 values, some of which may be stand-ins."""
-        self.host[at : at + values.size].reshape(values.shape)[...] = values
+    def write(self, at: int, *columns: Array) -> None:
+        """Fill a table with columns of int64 values, some of which may be stand-ins."""
+        rows, width = len(columns[0]), len(columns)
+        self.host[at : at + rows * width].reshape(rows, width).T[...] = columns
         if self._held:
-            places = values.ravel() >> PLACE_SHIFT
+            places = np.stack(columns, 1).ravel() >> PLACE_SHIFT
             which = np.flatnonzero(places > 0)
             self._additions.append(np.stack([at + which, places[which]]))
 
@@ -107,3 +111,16 @@ class Lane:
             if self._stream is not None:
                 stream.wait_stream(self._stream)
             self._stream = stream
+
+    @contextmanager
+    def aside(self, stream: torch.Stream | None, start: torch.Event | None) -> Iterator[None]:
+        """Run the work inside after `start`, beside what `stream` has been given since."""
+        if stream is None or start is None or self._second is None:
+            yield
+            return
+        self._second.wait_event(start)
+        try:
+            with self._second:
+                yield
+        finally:
+            stream.wait_stream(self._second)

@@ -44,8 +44,7 @@ class Planner:
         self._device = context.driver.device
         self._groups, self._services = groups, services
         self._ragged = any(service.group is None for service in services)
-        kernels = [kernel for service in services for kernel in service.choice.kernels.values()]
-        size = round_up(max(kernel.workspace for kernel in kernels), SCRATCH_ALIGN)
+        size = round_up(max(service.workspace for service in services), SCRATCH_ALIGN)
         self.workspace = _workspace(workspace, size * limits.lanes, context.driver)
 
         tables = sum(table_ints(limits, group.paged) for group in groups.values())

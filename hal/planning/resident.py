@@ -84,7 +84,7 @@ class Resident:
             longest = require_int("max_past", batch.max_past, 0) + live.longest
         else:
             live = admit(batch, limits, bucket)
-            longest = (live.past + live.new).max(initial=0)
+            longest = live.ends.max(initial=0)
         longest = min(int(longest), limits.context)
         pages = {g: self._pages(live, g, longest, check) for g in chosen if g.paged}
         return live, pages, {g: self._slots(live, g, check) for g in chosen if not g.paged}

@@ -81,7 +81,7 @@ class Rows:
         lane, live = self._lane, len(self.new)
         at = lane.reserve(self.count * COLUMNS)
         columns = self.start, self.new, self.past, self._packed
-        lane.write(at, np.array((*columns, self.drafts, self.slots, self.sources, self.keys)).T)
+        lane.write(at, *columns, self.drafts, self.slots, self.sources, self.keys)
         if live < self.count:
             padding = lane.host[at + live * COLUMNS : at + self.count * COLUMNS]
             padding[:] = 0

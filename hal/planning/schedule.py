@@ -76,7 +76,8 @@ class Scheduler:
             lane.then(partial(_locate, lane.device, at, lane.add_list(base), len(base), page_size))
         else:
             entry = positions // page_size
-            lane.write(at, positions + (lane.host.take(base + entry) - entry) * page_size)
+            shift = lane.host.take(base + entry) - entry
+            lane.host[at : at + live.tokens] = positions + shift * page_size
         if live.tokens < size:
             lane.host[at + live.tokens : at + size] = -1
         return Schedule(launches, lane.span(at, size))

@@ -68,6 +68,7 @@ class Kernel(ABC, Generic[S]):
     """Ints of the tables that it derives in one step."""
     note: str | None = None
     """A line for `Runtime.explain`, such as a slower path that the bound caches force."""
+    _beside = False  # it may run a paged cache's short rows on a second stream, beside long ones
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:

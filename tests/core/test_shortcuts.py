@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import hal
+from hal import likeness
 
 SPEC = hal.Attention(2, 1, 4)
 PAGES = 24
@@ -55,3 +56,50 @@ def test_an_out_of_a_known_form_may_still_overlap_an_input(runtime):
         q = memory[:7]
         expected = step.attention("a", q.clone(), k, k, out=torch.empty(7, 2, 4))
         assert torch.equal(step.attention("a", q, k, k, out=memory[first : first + 7]), expected)
+
+
+def shifted(x):
+    return torch.empty(x.numel() + 1, dtype=x.dtype)[1:].view(x.shape)
+
+
+CHANGES = {
+    "longer": lambda x: torch.cat([x, x]),
+    "shorter": lambda x: x[:1],
+    "narrower": lambda x: x[..., :2],
+    "an axis more": lambda x: x[..., None],
+    "other strides": lambda x: torch.cat([x, x], -1)[..., :4],
+    "other dtype": lambda x: x.to(torch.int32),
+    "other device": lambda x: x.to("meta"),
+    "sparse": lambda x: x.to_sparse(),
+    "an array": lambda x: x.numpy(),
+    "absent": lambda x: None,
+    "unaligned": shifted,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_tensors_are_alike_only_if_nothing_but_their_values_differs(change):
+    first, second = ((torch.randn(3, 2, 4), None, torch.randn(3, 4)) for _ in range(2))
+    alike = likeness.like(first, [True] * 3, 16)
+    assert alike(second)
+    assert not alike((CHANGES[change](second[0]), None, second[2]))
+    assert not alike((second[0], None, CHANGES[change](second[2])))
+    assert not alike((second[0], second[2], None))
+    assert not alike((second[0], torch.ones(3, 4), second[2]))
+
+
+def test_aligned_tensors_are_not_like_unaligned_ones():
+    x = torch.ones(4)
+    assert not likeness.like((shifted(x),), [True], 16)((x,))
+    assert likeness.like((shifted(x),), [False], 16)((x,))
+
+
+@pytest.mark.parametrize("guards", [likeness._GUARDS, None], ids=["torch", "python"])
+def test_a_tensor_that_changes_in_place_is_checked_again(runtime, monkeypatch, guards):
+    monkeypatch.setattr(likeness, "_GUARDS", guards)
+    step = runtime.plan(hal.Batch([0], [2], [[0]]))
+    q, k, v = (torch.randn(5 + bool(guards), heads, 4) for heads in (2, 1, 1))
+    assert torch.equal(step.attention("a", q, k, v), step.attention("a", q, k, v))
+    q.data = q.double()
+    with pytest.raises(hal.HalError, match=r"q is torch\.float64"):
+        step.attention("a", q, k, v)
