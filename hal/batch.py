@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -98,7 +98,8 @@ class Batch:
         return parts
 
 
-class Live(NamedTuple):
+@dataclass(slots=True)
+class Live:
     """The rows of a batch that are not padding."""
 
     total: int  # rows, padding included

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from copy import copy
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -43,7 +44,8 @@ class Service:
             self.workspace = max(self.workspace, self.beside + short.workspace)
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Context:
     """What all steps of a runtime share."""
 
     driver: Driver
@@ -55,10 +57,8 @@ class Context(NamedTuple):
     device_lengths: bool
 
 
-class Launch(NamedTuple):
-    kernel: Kernel[Spec]
-    plan: Any
-    tokens: slice | Tensor | None  # where its rows lie, if it needs them adjacent
+# A kernel, its plan, and where its rows lie if it needs them adjacent.
+Launch: TypeAlias = tuple[Kernel[Spec], Any, slice | Tensor | None]
 
 
 class Dispatcher:
@@ -75,19 +75,21 @@ class Dispatcher:
         self.context = context
         self._lane, self._serial, self._live = lane, lane.serial, live
         self._keys, self._cut, self._bucket = keys, cut, bucket
+        # With a bucket, which rows are padding changes from one replay to the next.
+        self._written = 0 if bucket else live.tokens
         self.keys_held = INT32_MAX  # by the shortest ragged k or v so far
         self._before = after._done if after else None
         self._done: dict[str, torch.Event | None] = {}  # the layers that have run
         self._plans: dict[Service, tuple[list[Launch], Tensor | None, Slots | None]] = {}
 
     def prepare(self, service: Service, schedule: Schedule, slots: Slots | None) -> None:
-        launches = []
+        launches: list[Launch] = []
         for role, rows in schedule.launches:
             kernel, tokens = service.choice.kernels[role], None
             if kernel.adjacent:
                 rows, tokens = rows.packed(alone=len(schedule.launches) == 1)
             if rows.count:
-                launches.append(Launch(kernel, kernel.plan(rows), tokens))
+                launches.append((kernel, kernel.plan(rows), tokens))
         self._plans[service] = launches, schedule.locations, slots
 
     def attend(
@@ -116,14 +118,12 @@ class Dispatcher:
             self._lane.enter(stream)
             if self._before is not None and (event := self._before[name]) is not None:
                 stream.wait_event(event)
-        # With a bucket, which rows are padding changes from one replay to the next.
-        service.staging.stage(call, form, 0 if self._bucket else self._live.tokens, lse)
+        service.staging.stage(call, form, self._written, lse)
         self._launch(layer, service, call, stream)
         if out is not None and out is not call.out:
             tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
             out[:tokens] = call.out[:tokens]
-        followed = stream is not None and context.lanes > 1
-        self._done[name] = stream.record_event() if stream and followed else None
+        self._done[name] = None if context.lanes == 1 or stream is None else stream.record_event()
         if context.checking:
             self._record(layer, service)
         return call.out if out is None else out

@@ -1,7 +1,8 @@
 """Checking a call's tensors, and giving kernels ones that they can use."""
 
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +13,20 @@ from hal.ops.base import Arg, Call, Spec
 from hal.tensors import check_tensor, check_writable, is_aligned
 
 
-class Form(NamedTuple):
+@dataclass(slots=True)
+class Form:
     """What follows from the shapes, strides, types and alignments of a call's tensors."""
 
     tokens: int  # that every tensor with that axis holds
     keys: int
     unaligned: tuple[str, ...]  # arguments to copy
-    extents: tuple[int, ...]  # bytes from each tensor's first element to past its last; out's last
+    extent: int  # bytes from the first element of `out` to past its last
+    inputs: tuple[tuple[str, int], ...]  # the arguments that `out` could overlap, and their extents
     direct: bool  # `out` was given, and kernels can write it
-    length: int  # of the output
+    shape: tuple[int, ...]  # of the output
 
 
-NO_FORM = Form(-1, -1, (), (), False, 0)  # holds no step
+NO_FORM = Form(-1, -1, (), 0, (), False, ())  # holds no step
 
 
 class Staging:
@@ -72,13 +75,15 @@ class Staging:
                 unaligned.append(arg.name)
         if out is not None:
             check_writable(out)
+        inputs = zip(() if out is None else self.args, tensors)
         return Form(
             held["tokens"],
             held["keys"],
             tuple(name for name in unaligned if name != "out"),
-            () if out is None else tuple(map(_extent, tensors)),
+            _extent(out),
+            tuple((arg.name, n) for arg, t in inputs if (n := _extent(t))),
             direct=out is not None and "out" not in unaligned,
-            length=len(tensors[0] if out is None else out),
+            shape=(len(tensors[0] if out is None else out), *self._out.shape),
         )
 
     def stage(self, call: Call, form: Form, written: int, lse: bool) -> None:
@@ -89,22 +94,21 @@ class Staging:
         direct = form.direct and not self._overlaps(call, form)
         for name in form.unaligned:
             setattr(call, name, getattr(call, name).clone(memory_format=torch.contiguous_format))
-        length, shape = form.length, self._out.shape
+        length = form.shape[0]
         if not direct:
-            call.out = torch.empty(length, *shape, dtype=self._dtype, device=self._device)
+            call.out = torch.empty(*form.shape, dtype=self._dtype, device=self._device)
             if written < length:
                 call.out[written:].zero_()
         if lse:
-            call.lse = torch.empty(length, shape[0], dtype=torch.float32, device=self._device)
+            call.lse = torch.empty(length, form.shape[1], dtype=torch.float32, device=self._device)
             if written < length:
                 call.lse[written:].fill_(-torch.inf)
 
     def _overlaps(self, call: Call, form: Form) -> bool:
-        *inputs, out = self._tensors(call)
-        begin = out.data_ptr()
-        end = begin + form.extents[-1]
-        for tensor, extent in zip(inputs, form.extents):
-            if extent and begin - extent < tensor.data_ptr() < end:
+        begin = call.out.data_ptr()
+        end = begin + form.extent
+        for name, extent in form.inputs:
+            if begin - extent < getattr(call, name).data_ptr() < end:
                 return True
         return False
 

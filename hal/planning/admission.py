@@ -35,6 +35,7 @@ class Pages(NamedTuple):
 
     listed: Array | None
     base: Array
+    shifts: Array | None = None  # of each row's last page: its number, less its entry
 
 
 class Slots(NamedTuple):
@@ -140,30 +141,36 @@ def _dense(table: Any, live: Live, final: Array, group: Group, check: bool) -> P
     if width > table.shape[1] or width * rows > SPARSEST * (int(np.add.reduce(final)) + rows):
         return None
     block, base = table[:, :width], np.arange(0, rows * width, width)
-    if check and not _plainly_valid(block, base, live, final, group):
-        return None
-    return Pages(block, base)
+    if not check:
+        return Pages(block, base)
+    written = _plainly_written(block, base, live, final, group)
+    return None if written is None else Pages(block, base, written - final)
 
 
-def _plainly_valid(block: Array, base: Array, live: Live, final: Array, group: Group) -> bool:
-    """A quick yes for rows that each write one page or two. A no leaves it to the full check."""
+def _plainly_written(
+    block: Array, base: Array, live: Live, final: Array, group: Group
+) -> Array | None:
+    """A quick check of rows that each write one page or two: their last pages, if all is well.
+
+    None leaves it to the full check.
+    """
     if live.longest > group.page_size:
-        return False
+        return None
     flat, last, edges = block.ravel(), base + final, base.repeat(2)
     np.add(last, 1, edges[1::2])  # each row's reach, and then the entries up to the next row
     unsigned = flat[: edges[-1]].view(PAGE_TYPES[block.dtype])  # a negative page is too high
     reached = np.maximum.reduceat(unsigned, edges[:-1])[::2]
     if reached.item(reached.argmax()) >= group.count:
-        return False
-    written = flat.take(last)
+        return None
+    written = every = flat.take(last)
     if not _first_listed_at(block, written, final):
-        return False
+        return None
     if live.longest > 1 and len(both := np.flatnonzero(live.past // group.page_size != final)):
         earlier = flat.take(last[both] - 1)
         if not _first_listed_at(block[both], earlier, final[both] - 1):
-            return False
-        written = np.concatenate([written, earlier])
-    return not len(first_repeat(written))
+            return None
+        every = np.concatenate([written, earlier])
+    return None if len(first_repeat(every)) else written
 
 
 def _first_listed_at(block: Array, pages: Array, entries: Array) -> bool:

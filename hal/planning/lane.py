@@ -106,6 +106,8 @@ class Lane:
 
     def enter(self, stream: torch.Stream) -> None:
         """Order work on `stream` after all that has used the lane's buffers."""
+        if stream is self._stream:
+            return
         moved = self._stream is None or stream != self._stream  # a stream is never != None
         if moved and not self._driver.capturing():
             if self._stream is not None:

@@ -80,7 +80,7 @@ class Resident:
             if batch.max_past is None:
                 raise HalError(f"past is on {self._device}, so the batch needs max_past")
             live = admit(without_past(batch), limits, bucket, exact=False)
-            live = live._replace(past=self._column("past", batch.past, live))
+            live = replace(live, past=self._column("past", batch.past, live))
             longest = require_int("max_past", batch.max_past, 0) + live.longest
         else:
             live = admit(batch, limits, bucket)
@@ -118,7 +118,7 @@ class Resident:
         if not self._held(table):
             table = to_device(_rectangle(table, live, width), self._device)
         self._check("pages", table, 2, live)
-        least = live._replace(past=np.zeros_like(live.new)) if self._unknown_past else live
+        least = replace(live, past=np.zeros_like(live.new)) if self._unknown_past else live
         require_enough_pages(least, group, np.full_like(live.new, table.shape[1]))
         table = table[:, :width]
         return Pages(None, self._hold(table) + live.rows * table.shape[1])

@@ -45,6 +45,7 @@ class Scheduler:
         self._bounds = bounds(bucket, limits) if bucket else {}
         self._short = limits.short
         self._all_short = live.longest <= limits.short and "long" not in self._bounds
+        self._unshared: dict[bool, Launches] = {}  # by whether its group is paged
 
     def ragged(self, keys: Array) -> Schedule:
         live = self._live
@@ -59,7 +60,7 @@ class Scheduler:
         live, lane = self._live, self._lane
         base = pages.base if pages.listed is None else pages.base + lane.add_list(pages.listed)
         if self._all_short:
-            launches = self._all(keys=base)
+            launches = self._all(True, keys=base)
         else:
             launches, long = [], live.new > self._short
             kinds: dict[Role, Array] = {"long": long, "short": ~long}
@@ -75,9 +76,11 @@ class Scheduler:
             lane.write(at, positions)
             lane.then(partial(_locate, lane.device, at, lane.add_list(base), len(base), page_size))
         else:
-            entry = positions // page_size
-            shift = lane.host.take(base + entry) - entry
-            lane.host[at : at + live.tokens] = positions + shift * page_size
+            shifts = pages.shifts
+            if shifts is None or live.longest > 1:
+                entry = positions // page_size
+                shifts = lane.host.take(base + entry) - entry
+            lane.host[at : at + live.tokens] = positions + shifts * page_size
         if live.tokens < size:
             lane.host[at + live.tokens : at + size] = -1
         return Schedule(launches, lane.span(at, size))
@@ -87,7 +90,8 @@ class Scheduler:
         waves that each start from the wave before, and then a short one that holds the drafts."""
         live = self._live
         if self._all_short and not len(slots.snapshots):
-            return Schedule(self._all(drafts=live.drafts, slots=slots.own, sources=slots.sources))
+            launches = self._all(False, drafts=live.drafts, slots=slots.own, sources=slots.sources)
+            return Schedule(launches)
         long = live.new > self._short
         body = np.where(long, live.new - live.drafts, 0)  # tokens before the short piece
         plain = long.copy()
@@ -99,7 +103,7 @@ class Scheduler:
                     waves.append([])
                 waves[wave].append(np.array([piece]))
 
-        launches: Launches = []
+        launches = []
         for pieces in map(np.concatenate, waves):
             start, new, past, own, sources = pieces[np.argsort(-pieces[:, 1], kind="stable")].T
             launches += self._launch("long", start, new, past, slots=own, sources=sources)
@@ -127,9 +131,15 @@ class Scheduler:
             yield shift + past, position - past, past, slot, source
             past, source = position, slot
 
-    def _all(self, **columns: Array) -> Launches:
+    def _all(self, paged: bool, **columns: Array) -> Launches:
+        """A paged group and a group of states fill different columns, so they share a table."""
         live = self._live
-        return self._launch("short", live.start, live.new, live.past, whole=live, **columns)
+        if shared := self._unshared.pop(not paged, None):
+            vars(shared[0][1]).update(columns)
+            return shared
+        launches = self._launch("short", live.start, live.new, live.past, whole=live, **columns)
+        self._unshared[paged] = launches
+        return launches
 
     def _launch(self, role: Role, start: Array, new: Array, past: Array, **more: Any) -> Launches:
         if not (role in self._bounds if self._bucket else len(new)):
