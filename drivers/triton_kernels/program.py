@@ -24,6 +24,7 @@ from hal.plugins import QUANTISED, Cache, Kernel, Scale, Setup
 
 from ..gpu import machine_of
 from ..machine import Machine
+from . import interpreter
 
 S = TypeVar("S", bound=hal.Spec)
 T = TypeVar("T")
@@ -99,7 +100,7 @@ class Program:
 
     def __call__(self, programs: int, *args: Any) -> None:
         if INTERPRETED:
-            self._kernel[programs, 1, 1](*args, self._constants)
+            interpreter.launch(self._kernel, programs, *args, self._constants)
         elif torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):
                 self(programs, *args)
