@@ -1,5 +1,6 @@
 """A model's layers, opened on one driver."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -168,7 +169,13 @@ class Runtime:
         function(warm)
         if self.driver.stream() is not None:
             step = self.plan(padding, lane=lane, bucket=bucket)
-            graph, result = self.driver.record_graph(lambda: function(step))
+            collecting = gc.isenabled()
+            gc.disable()  # freeing an old graph would end the recording with an error
+            try:
+                graph, result = self.driver.record_graph(lambda: function(step))
+            finally:
+                if collecting:
+                    gc.enable()
 
         def replay(batch: Batch) -> T:
             if bindings != self._bindings:

@@ -1,5 +1,7 @@
 """What the libraries make hard: a plan that lives in a wrapper, and launches that follow it."""
 
+import contextlib
+import gc
 import random
 import runpy
 from dataclasses import replace
@@ -146,3 +148,24 @@ def test_the_build_script_lists_the_modules_that_these_layers_load(pytestconfig)
         for spec in specs:
             driver.open({"layer": spec}, hal.Limits(2, 8, 32), dtype=BF16)
     assert set(flashinfer_host.LOADED) == set(script["MODULES"].values())
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+@pytest.mark.parametrize("error", [None, KeyError])
+def test_the_collector_rests_during_a_recording_and_only_then(collecting, error):
+    seen = []
+
+    def forward(step):
+        seen.append((driver.capturing(), gc.isenabled()))
+        if error and driver.capturing():
+            raise error
+
+    with leading("fa3") as driver, contextlib.ExitStack() as stack:
+        runtime = Rig(driver, BF16, {"a": LAYERS["attention"]}).runtime
+        stack.callback(gc.enable)
+        if not collecting:
+            gc.disable()
+        with pytest.raises(error) if error else contextlib.nullcontext():
+            runtime.capture(forward, hal.Bucket(1, 1, 1))
+        assert gc.isenabled() == collecting
+    assert seen == [(False, collecting), (True, False)]

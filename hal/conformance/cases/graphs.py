@@ -1,6 +1,9 @@
 """Buckets and captured graphs: one set of launches serves every batch that fits."""
 
+import gc
 from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
 import hal
 from hal.conformance.case import Declined, case, each
@@ -118,6 +121,27 @@ def graphs_and_eager_steps_take_turns(rig: Rig) -> None:
         decode(Row(b, 1), Row(a, 1))
         verify(Row(a, 4, drafts=3), PAD, Row(b, 2))
         other_lane(Row(a.withdraw(2), 1))
+
+
+@case(on_device=True)
+@each("name", ["conv", "attention"])
+def an_old_graph_is_not_collected_during_a_capture(rig: Rig) -> None:
+    old, a = [Replay(rig, DECODE).replay], rig.sequence()
+    gc.collect()  # so that only `old` holds it
+    forward = rig.forward
+
+    def littering(*arguments: Any) -> dict[str, Result]:
+        if old and rig.runtime.driver.capturing():
+            cycle: list[object] = [old.pop()]
+            cycle.append(cycle)
+            cycle = [[] for _ in range(50_000)]  # enough new objects to start a collection
+        return forward(*arguments)
+
+    with mock.patch.object(rig, "forward", littering):
+        decode = Replay(rig, DECODE)
+    assert gc.isenabled(), "the capture left Python's collector off"
+    rig.run(Row(a, 5))
+    decode(Row(a, 1))
 
 
 @case()
