@@ -126,15 +126,15 @@ def graphs_and_eager_steps_take_turns(rig: Rig) -> None:
 @case(on_device=True)
 @each("name", ["conv", "attention"])
 def an_old_graph_is_not_collected_during_a_capture(rig: Rig) -> None:
-    old, a = [Replay(rig, DECODE).replay], rig.sequence()
-    gc.collect()  # so that only `old` holds it
-    forward = rig.forward
+    forward, inputs, a = rig.forward, Replay(rig, DECODE).inputs, rig.sequence()
+    old = [rig.runtime.capture(lambda step: forward(step, inputs), DECODE)]
 
     def littering(*arguments: Any) -> dict[str, Result]:
         if old and rig.runtime.driver.capturing():
             cycle: list[object] = [old.pop()]
             cycle.append(cycle)
-            cycle = [[] for _ in range(50_000)]  # enough new objects to start a collection
+            cycle = []
+            cycle += [[] for _ in range(50_000)]  # enough new objects to start a collection
         return forward(*arguments)
 
     with mock.patch.object(rig, "forward", littering):
