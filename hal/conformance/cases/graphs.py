@@ -133,7 +133,7 @@ def an_old_graph_is_not_collected_during_a_capture(rig: Rig) -> None:
         if old and rig.runtime.driver.capturing():
             cycle: list[object] = [old.pop()]
             cycle.append(cycle)
-            cycle = []
+            cycle = []  # first, or it would survive the collection and grow old
             cycle += [[] for _ in range(50_000)]  # enough new objects to start a collection
         return forward(*arguments)
 
