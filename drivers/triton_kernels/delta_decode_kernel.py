@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from .delta_language import EPSILON, fading, ring_cells
-from .delta_window import load_row, settle, window, window_decays
-from .language import INTERPRETED, Args, entry_of, inline, load_floats, narrow
+from .delta_window import settle, window, window_decays
+from .language import INTERPRETED, Args, entry_of, inline, load_entry, load_floats, narrow
 from .ring_language import inside, load_position, load_rows, load_state, owner
 
 
@@ -44,7 +44,7 @@ def delta_decode(
     S: tl.constexpr,
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
-    row, group = load_row(entry_of(rows, number)), head // S.group
+    row, group = load_entry(entry_of(rows, number)), head // S.group
     new, past, _, start, _, source = row
     at, age, token = window(row, S)
     if new == 0:

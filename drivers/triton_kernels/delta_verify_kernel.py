@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from .delta_language import faded, inverse_length, picked, precise, ring_cells, summed
-from .delta_window import load_block, load_row, settle, window, window_decays
-from .language import PACKED, Args, dot, entry_of, inline, load_floats, narrow, steps
+from .delta_window import load_block, settle, window, window_decays
+from .language import PACKED, Args, dot, entry_of, inline, load_entry, load_floats, narrow, steps
 from .ring_language import in_base2, inside, load_position, load_rows, owner
 
 
@@ -43,7 +43,7 @@ def delta_probe(
     """With a decay per channel, all that needs no values. A program owns one (row, head)."""
     entry = entry_of(rows, tl.program_id(0) // S.heads)
     head = (tl.program_id(0) % S.heads).to(tl.int64)
-    row = load_row(entry)
+    row = load_entry(entry)
     new, past, _, start, _, source = row
     at, age, token = window(row, S)
     if new == 0:
@@ -84,7 +84,7 @@ def delta_verify(
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
     entry = entry_of(rows, number)
-    row = load_row(entry)
+    row = load_entry(entry)
     new, past, _, _, _, source = row
     at, age, token = window(row, S)
     if new == 0:

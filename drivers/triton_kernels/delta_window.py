@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from .delta_language import Shape, decay_cells, fading, load_decays, precise, ring_cells
-from .language import DRAFTS, NEW, PAST, SLOT, SOURCE, START, Args, inline, narrow, steps, when
+from .language import Args, inline, narrow, steps, when
 from .ring_language import at_head, inside, load_rows, store_position
 
 
@@ -39,14 +39,6 @@ def load_block(
 ) -> tl.tensor:  # fmt: skip
     cells, exists = _block(state, slot, head, key, value, S)
     return tl.load(cells, when(past > 0, exists), 0.0).to(tl.float32)
-
-
-@inline
-def load_row(entry: tl.tensor) -> tuple[tl.tensor, ...]:
-    """new, past, drafts, start, slot and source"""
-    new, past, drafts = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + DRAFTS)
-    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
-    return new, past, drafts, tl.load(entry + START).to(tl.int64), slot, source
 
 
 @inline

@@ -113,6 +113,14 @@ def entry_of(rows: Args, row: tl.tensor) -> tl.tensor:
 
 
 @inline
+def load_entry(entry: tl.tensor) -> tuple[tl.tensor, ...]:
+    """new, past, drafts, start, slot and source"""
+    new, past, drafts = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + DRAFTS)
+    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
+    return new, past, drafts, tl.load(entry + START).to(tl.int64), slot, source
+
+
+@inline
 def find_row(
     rows: Args, tile: tl.tensor, per_token: tl.constexpr, size: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

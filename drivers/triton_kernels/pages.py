@@ -156,18 +156,13 @@ class _PageCopy(TritonKernel[hal.Spec]):
         self._constants = Constants(forms[0], forms[1], *sizes)
         self._copy = self.compile(kernel, self._constants, **types)
         self._names = tuple(self.setup.parts)
-        self._bound = by_cache(caches, self._views)
-
-    def _views(self, cache: Cache) -> tuple[Any, ...]:
-        """Of both parts, and then their cells."""
-        a, b = (cache[name] for name in self._names)
-        return part_view(a), part_view(b), len(a) * self.setup.page_size
+        self._bound = by_cache(caches, lambda cache: [part_view(cache[n]) for n in self._names])
 
     def _parts(self, flat: Cache, scales: Any, cache: Cache) -> tuple[Any, ...]:
-        """The kernels' first arguments, and then the cache's cells."""
-        (a, b), (part_a, part_b, cells) = self._names, self._bound[id(cache)]
+        """The kernels' first arguments."""
+        (a, b), (part_a, part_b) = self._names, self._bound[id(cache)]
         scale_a, scale_b = self.scale(scales[a]), self.scale(scales[b])
-        return _flat(flat[a]), part_a, scale_a, _flat(flat[b]), part_b, scale_b, cells
+        return _flat(flat[a]), part_a, scale_a, _flat(flat[b]), part_b, scale_b
 
 
 class TritonWrite(_PageCopy):
@@ -183,11 +178,13 @@ class TritonWrite(_PageCopy):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self._compile(write, caches, locations=pointer(torch.int32, 4))
+        self._cells = by_cache(caches, lambda c: len(c[self._names[0]]) * self.setup.page_size)
 
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
         sizes, tokens = self._constants, call.locations.numel()
+        programs = cdiv(tokens, sizes.tokens) * sizes.blocks
         parts = self._parts(call.values, call.scales, cache)
-        self._copy(cdiv(tokens, sizes.tokens) * sizes.blocks, *parts, call.locations, tokens)
+        self._copy(programs, *parts, self._cells[id(cache)], call.locations, tokens)
 
 
 class TritonGather(_PageCopy):
@@ -204,4 +201,4 @@ class TritonGather(_PageCopy):
 
     def run(self, plan: Any, call: Gather, cache: Cache, workspace: Tensor) -> None:
         programs, table = plan
-        self._copy(programs, *self._parts(call.targets, call.scales, cache)[:-1], table)
+        self._copy(programs, *self._parts(call.targets, call.scales, cache), table)

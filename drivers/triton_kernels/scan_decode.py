@@ -16,21 +16,7 @@ from torch import Tensor
 from hal.plugins import Cache, Rows, ScanCall
 
 from . import tiles
-from .language import (
-    DRAFTS,
-    NEW,
-    PAST,
-    SLOT,
-    SOURCE,
-    START,
-    Args,
-    dot,
-    entry_of,
-    load_floats,
-    narrow,
-    silu,
-    steps,
-)
+from .language import Args, dot, entry_of, load_entry, load_floats, narrow, silu, steps
 from .ring_language import in_base2, load_position, load_rows, load_state, product, store_checkpoint
 from .scan import TritonScan
 from .scan_language import Shape, fold, rate_of, ring_cells, step_of
@@ -53,9 +39,7 @@ def scan_decode(
     first = tl.program_id(0) % S.slices * S.value_block
     head = (tl.program_id(0) // S.slices % S.heads).to(tl.int64)
     entry = entry_of(rows, tl.program_id(0) // (S.slices * S.heads))
-    new, past, drafts = tl.load(entry + NEW), tl.load(entry + PAST), tl.load(entry + DRAFTS)
-    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
-    start = tl.load(entry + START).to(tl.int64)
+    new, past, drafts, start, slot, source = load_entry(entry)
     if new == 0:
         return
     block: tl.constexpr = min(S.block, S.value_block)
