@@ -109,7 +109,7 @@ def admit_pages(
         return Pages(live.new, live.new)
     table = pick("pages", needed("pages", batch.pages, group, groups), live.rows, live.total)
     size = group.page_size
-    final = (live.past if live.longest == 1 else live.past + live.new - 1) // size
+    final = (live.past if live.longest == 1 else live.ends - 1) // size
     whole = group.window is None and marks is None
     if whole and (pages := _dense(table, live, final, group, check)):
         return pages

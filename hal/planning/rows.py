@@ -42,6 +42,8 @@ class Rows:
     Long rows come longest first. Snapshots are such rows too.
 
     `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`.
+    `keys` and `pages` are only for attention kernels, and `drafts`, `slots` and `sources` only for
+    state kernels: the other kind may find anything there, here and in the table.
     """
 
     def __init__(

@@ -135,7 +135,9 @@ class Scheduler:
         """A paged group and a group of states fill different columns, so they share a table."""
         live = self._live
         if shared := self._unshared.pop(not paged, None):
-            vars(shared[0][1]).update(columns)
+            fields = vars(shared[0][1])
+            assert "table" not in fields, "a kernel planned before the step's last schedule"
+            fields.update(columns)
             return shared
         launches = self._launch("short", live.start, live.new, live.past, whole=live, **columns)
         self._unshared[paged] = launches
