@@ -143,7 +143,8 @@ class _Softmax(TritonKernel[S]):
             self._by_tile = self.compile(attend_tiles, sizes, **types)
         if self._shares:
             self._by_share = self.compile(attend_shares, sizes, **types)
-            small = replace(sizes, warps=4, stages=1, follows=sizes.chained)
+            warps = tiles.combine_warps(sizes.values.block)
+            small = replace(sizes, warps=warps, stages=1, follows=sizes.chained)
             self._combine = self.compile(combine, small, **types)
             # Even shares end together only if all of them run at once.
             resident = min(sizes.resident, self._by_share.resident(self.machine))

@@ -17,6 +17,7 @@ LEAST_SHARE = tl.constexpr(4)  # units
 ALL_KEYS = tl.constexpr(2**31 - 1)
 SCANNED = tl.constexpr(256)  # rows at a time
 CUT_FIELDS = tl.constexpr(4)  # ints that describe the row which a share leaves unfinished
+FEW_PIECES = tl.constexpr(4)  # most cut rows of a full batch have no more, and take a shorter path
 
 
 @triton.jit
@@ -107,22 +108,14 @@ def attend_shares(
         tl.store(cut + 2, tl.where(pieces > 0, tl.load(entry + NEW), 0))
 
 
-@triton.jit
-def combine(
-    out: Args, lse: Args, partial: Args, tiles: tl.tensor, pairs: tl.tensor, S: tl.constexpr
-) -> None:
-    """A program owns one pair of the row that a program of `attend_shares` left unfinished."""
-    owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
-    kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
-    cut = partial[2] + owner * CUT_FIELDS
-    if S.follows and not INTERPRETED:
-        gdc_wait()
-    pieces, start, new = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
-    if pair // S.group >= new:
-        return
+@inline
+def _join(
+    partial: Args, owner: tl.tensor, place: tl.tensor, tiles: tl.tensor, pieces: tl.tensor,
+    block: tl.constexpr, S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A pair's result and base-2 LSE, from `block` of its pieces at a time."""
     top, total = tl.full([1], float("-inf"), tl.float32), tl.zeros([1], tl.float32)
     result = tl.zeros([1, S.values.block], tl.float32)
-    block: tl.constexpr = min(64, max(4, 8192 // S.values.block))
     for low in steps(0, pieces, block):
         piece = low + tl.arange(0, block)
         cell = (2 * (owner + piece * tiles * S.kv_heads) + (piece == 0)) * S.pairs + place
@@ -137,6 +130,27 @@ def combine(
         top, total = new_top, total * shrink + tl.sum(weight, 0)
         result = result * shrink[:, None] + tl.sum(x * weight[:, None], 0)[None, :]
     total = tl.where(total == 0, 1.0, total)
+    return result / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def combine(
+    out: Args, lse: Args, partial: Args, tiles: tl.tensor, pairs: tl.tensor, S: tl.constexpr
+) -> None:
+    """A program owns one pair of the row that a program of `attend_shares` left unfinished."""
+    owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
+    kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
+    cut = partial[2] + owner * CUT_FIELDS
+    if S.follows and not INTERPRETED:
+        gdc_wait()
+    pieces, start, new = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)
+    if pair // S.group >= new:
+        return
+    if pieces <= FEW_PIECES:
+        result, log_total = _join(partial, owner, place, tiles, pieces, FEW_PIECES, S)
+    else:
+        block: tl.constexpr = min(32, max(FEW_PIECES, 8192 // S.values.block))
+        result, log_total = _join(partial, owner, place, tiles, pieces, block, S)
     one = tl.zeros([1], tl.int64)
     token, head = one + start + pair // S.group, one + kv_head * S.group + pair % S.group
-    store(out, lse, token, head, one == 0, result / total[:, None], top + tl.log2(total), S)
+    store(out, lse, token, head, one == 0, result, log_total, S)

@@ -51,6 +51,11 @@ def attention_decode(machine: Machine, shape: AttentionShape, pairs: int) -> Att
     return _attention(machine, shape, ATTENTION_DECODE, pairs)
 
 
+def combine_warps(value_dim: int) -> int:
+    """No more than the columns fill: others would split the pieces, and then have to add up."""
+    return min(4, max(1, value_dim // 128))
+
+
 def _takes_long_blocks(machine: Machine, shape: AttentionShape) -> bool:
     """Blocks of 128 keys win here, and were measured nowhere else."""
     commonest = AttentionShape(128, 128, latent=False, paged=True, itemsize=2, aligned=True)
