@@ -17,6 +17,7 @@ from hal.cache.groups import Group, Layer, find_layer
 from hal.errors import INT32_MAX, HalError
 from hal.limits import Bucket
 from hal.ops.base import Cache, Call, Spec
+from hal.ops.delta import DeltaCall
 from hal.ops.paged import PagedSpec, Write
 from hal.planning.admission import Slots
 from hal.planning.lane import Lane
@@ -37,6 +38,7 @@ class Service:
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
         self.write = choice.kernels.get("write")
+        self.raw_gates = all(kernel.raw_gates for kernel in choice.kernels.values())
         self.workspace = max(kernel.workspace for kernel in choice.kernels.values())
         self.beside: int | None = None  # where the short rows' scratch starts, beside long rows
         if self.write and (short := choice.kernels["short"])._beside:
@@ -119,6 +121,8 @@ class Dispatcher:
             if self._before is not None and (event := self._before[name]) is not None:
                 stream.wait_event(event)
         service.staging.stage(call, form, self._written, lse)
+        if not service.raw_gates and isinstance(call, DeltaCall):
+            call.activate_gates()
         self._launch(layer, service, call, stream)
         if out is not None and out is not call.out:
             tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)

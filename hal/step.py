@@ -121,8 +121,13 @@ class Step:
 
     def gated_delta(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
-        out: Tensor | None = None,
+        A_log: Tensor | None = None, dt_bias: Tensor | None = None, out: Tensor | None = None,
     ) -> Tensor:
-        """q and k [T, Hk, K], v [T, H, V], g [T, H] or [T, H, K], beta [T, H] -> [T, H, V]."""
-        return self._dispatcher.run(layer, GatedDelta, DeltaCall(q, k, v, g, beta), out)
+        """q and k [T, Hk, K], v [T, H, V], g [T, H] or [T, H, K], beta [T, H] -> [T, H, V].
+
+        With A_log [H] and dt_bias [H] or [H, K], the gates are raw: the decay is
+        -exp(A_log)·softplus(g + dt_bias), and β is sigmoid(beta).
+        """
+        call = DeltaCall(q, k, v, g, beta, A_log, dt_bias)
+        return self._dispatcher.run(layer, GatedDelta, call, out)
     # fmt: on

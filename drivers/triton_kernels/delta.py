@@ -30,6 +30,7 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
         self._run = math.gcd(8, self.keys) if self.spec.per_channel else 1  # of g's channels
+        self.raw_gates = not self.spec.per_channel
 
     def constants(self, kind: type[T], value_block: int, **more: Any) -> T:
         return kind(
@@ -43,16 +44,18 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
         g = Type("*i16", 2 * self._run), INT, *[Type("i64", self._run)] * 2
-        return super().types(caches) | {"g": g, "beta": floats_type(2)}
+        gates = {"g": (g, floats_type(1), floats_type(1)), "beta": floats_type(2)}
+        return super().types(caches) | gates
 
     def gates(self, call: DeltaCall) -> tuple[Any, ...]:
-        """g and β. A g whose channels cannot be loaded in runs is copied."""
+        """g with its parameters, and β. A g whose channels cannot be loaded in runs is copied."""
         g = call.g
         if self.spec.per_channel:
             tokens, heads, channels = g.stride()
             if channels != 1 or math.gcd(g.data_ptr() // 2, tokens, heads) % self._run:
                 g = g.clone(memory_format=torch.contiguous_format)
-        return self.floats(g)[:4], self.floats(call.beta)
+        floats = self.floats
+        return (floats(g)[:4], floats(call.A_log), floats(call.dt_bias)), floats(call.beta)
 
 
 class TritonDeltaPrefill(TritonDelta):

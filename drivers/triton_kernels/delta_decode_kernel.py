@@ -6,9 +6,9 @@ k·S = k·checkpoint + Σ_j (k·k_j)·u_j        over the ring, each term decaye
 import triton
 import triton.language as tl
 
-from .delta_language import EPSILON, fading, ring_cells
+from .delta_language import EPSILON, fading, load_steps, ring_cells
 from .delta_window import settle, window, window_decays
-from .language import INTERPRETED, Args, entry_of, inline, load_entry, load_floats, narrow
+from .language import INTERPRETED, Args, entry_of, inline, load_entry, narrow
 from .ring_language import inside, load_position, load_rows, load_state, owner
 
 
@@ -56,7 +56,7 @@ def delta_decode(
     query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
     wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
     state = tl.trans(load_state(parts[0], source, head, value, past, S))
-    step = load_floats(beta, start * beta[2] + head * beta[3], new > 0)
+    step = load_steps(g, beta, start, head, new > 0)
 
     fresh, old = age == 0, (age < 0) & (at >= position)
     old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)

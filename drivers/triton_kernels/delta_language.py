@@ -1,6 +1,7 @@
 """Device functions of the delta rule: S ← exp(g)·S; S ← S + k⊗β(v - k·S); y = K^-½·q·S.
 
-Decays are [tokens], or [tokens, keys] where each channel has its own.
+Decays are [tokens], or [tokens, keys] where each channel has its own. A kernel's `g` is the call's
+g, A_log and dt_bias, of which the last two are absent unless the gates are raw.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import triton.language as tl
 
 import hal
 
-from .language import Args, dot, inline, load_floats, rounded
+from .language import ABSENT, Args, dot, inline, load_floats, rounded, softplus, when
 from .ring_language import RingShape, at_head, in_base2, inside
 
 EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
@@ -76,8 +77,24 @@ def decay_cells(
 def load_decays(
     g: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, key: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    offsets, exists = decay_cells(token * g[2] + head * g[3], live, key, S)
-    return load_floats(g, offsets, exists)
+    given, A_log, dt_bias = g
+    offsets, exists = decay_cells(token * given[2] + head * given[3], live, key, S)
+    decay = load_floats(given, offsets, exists)
+    if not S.per_channel:  # a branch here would keep the loads after it from starting
+        raw = A_log[1] != ABSENT
+        rate = tl.exp(load_floats(A_log, head * A_log[2], raw))
+        step = softplus(decay + load_floats(dt_bias, head * dt_bias[2], raw))
+        decay = tl.where(when(raw, exists), -rate * step, decay)
+    return decay
+
+
+@inline
+def load_steps(
+    g: Args, beta: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """β, and 0 where not live."""
+    step = load_floats(beta, token * beta[2] + head * beta[3], live)
+    return tl.where(when(g[1][1] != ABSENT, live), 1 / (1 + tl.exp(-step)), step)
 
 
 @inline

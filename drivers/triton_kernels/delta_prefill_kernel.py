@@ -29,6 +29,7 @@ from .delta_language import (
     inverse_length,
     last_of,
     load_decays,
+    load_steps,
     precise,
     ring_cells,
     summed,
@@ -45,7 +46,6 @@ from .language import (
     entry_of,
     find_row,
     inline,
-    load_floats,
     narrow,
     steps,
 )
@@ -169,7 +169,7 @@ def delta_prepare(
     keys = tokens_of(k, start, head // S.group, left, S.keys, S.key_block, S)
     query = load_chunk(queries, 0, 0, S.keys, S.key_block, S)
     key = load_chunk(keys, 0, 0, S.keys, S.key_block, S)
-    step = load_floats(beta, (start + index) * beta[2] + head * beta[3], live)
+    step = load_steps(g, beta, start + index, head, live)
     decay = in_base2(load_decays(g, start + index, head, live, tl.arange(0, S.key_block), S))
     query_scale, key_scale = inverse_length(query), inverse_length(key)
     query = _unit(query.to(tl.float32) * query_scale[:, None], S)

@@ -10,9 +10,9 @@ With a decay per channel, q·k is no longer one product and a scale. `delta_prob
 import triton
 import triton.language as tl
 
-from .delta_language import faded, inverse_length, picked, precise, ring_cells, summed
+from .delta_language import faded, inverse_length, load_steps, picked, precise, ring_cells, summed
 from .delta_window import load_block, settle, window, window_decays
-from .language import PACKED, Args, dot, entry_of, inline, load_entry, load_floats, narrow, steps
+from .language import PACKED, Args, dot, entry_of, inline, load_entry, narrow, steps
 from .ring_language import in_base2, inside, load_position, load_rows, owner
 
 
@@ -104,7 +104,7 @@ def delta_verify(
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
     queries = load_rows(queries_at, fresh, key, S.keys)
     given = load_rows(v[0] + token * v[1] + head * v[2], fresh, value, S.values)
-    step = load_floats(beta, token * beta[2] + head * beta[3], fresh)
+    step = load_steps(g, beta, token, head, fresh)
     keys = load_rows(window_at, fresh | old, key, S.keys)
     u = zeros if S.bare else load_rows(old_values, old, value, S.values)
 

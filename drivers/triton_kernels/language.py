@@ -80,6 +80,13 @@ def silu(x: tl.tensor, nvidia: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))  # log1p
+
+
+@inline
 def load_floats(floats: Args, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32, whichever type the code in `floats` names; 0 if masked or absent."""
     base, code = floats[0], floats[1]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import triton.language as tl
 
-from .language import Args, inline, load_floats
+from .language import Args, inline, load_floats, softplus
 from .ring_language import RingShape, at_head, product
 
 
@@ -30,9 +30,7 @@ def step_of(
     """clamp(softplus(dt + dt_bias)), and 0 where not live."""
     raw = load_floats(dt, token * dt[2] + head * dt[3], live)
     raw += load_floats(dt_bias, head * dt_bias[2], head < S.heads)
-    small = tl.exp(-tl.abs(raw))
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))
-    step = tl.maximum(raw, 0.0) + tl.where(small < 0.05, series, tl.log(1 + small))  # log1p
+    step = softplus(raw)
     step = tl.where(step < S.least_step, S.least_step, step)
     return tl.where(live, tl.where(step > S.most_step, S.most_step, step), 0.0)
 

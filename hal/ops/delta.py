@@ -29,6 +29,18 @@ class DeltaCall(Call):
     v: Tensor
     g: Tensor
     beta: Tensor
+    A_log: Tensor | None = None  # with these two, g and beta are raw
+    dt_bias: Tensor | None = None
+
+    def activate_gates(self) -> None:
+        """Replace raw gates by g and β, for kernels that do not take them raw."""
+        if self.A_log is None or self.dt_bias is None:
+            return
+        rate = self.A_log.float().exp()
+        step = torch.nn.functional.softplus(self.g.float() + self.dt_bias)
+        self.g = -(rate if step.dim() == 2 else rate[:, None]) * step
+        self.beta = self.beta.float().sigmoid()
+        self.A_log = self.dt_bias = None
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,13 @@ class GatedDelta(RingSpec):
             Arg("v", self._out()),
             Arg("g", decays, parameter=True),
             Arg("beta", (self.heads,), parameter=True),
+            Arg("A_log", (self.heads,), None, parameter=True, optional=True),
+            Arg("dt_bias", decays, None, parameter=True, optional=True),
         )
+
+    def _check_call(self, call: DeltaCall, device: torch.device) -> None:
+        if (call.A_log is None) != (call.dt_bias is None):
+            raise HalError("raw gates need both A_log and dt_bias, and only one was given")
 
     def _out(self) -> tuple[int, ...]:
         return self.heads, self.value_dim

@@ -62,6 +62,11 @@ class Kernel(ABC, Generic[S]):
     host_lengths = True
     """Whether `plan` reads the rows' `past`, `slots`, `sources` or `pages`. Where a batch keeps
     those on the device, the core then waits for them, and `Runtime.explain` says so."""
+    host_past = False
+    """For a paged cache's kernel without `host_lengths`: whether `plan` still reads `past`. The
+    core then waits only for a row that the batch's `known_past` leaves out."""
+    raw_gates = False
+    """Whether it applies a `DeltaCall`'s `A_log` and `dt_bias`. If not, the core does so first."""
     workspace = 0
     """Bytes of scratch. Kernels share it, so it holds anything when `run` starts."""
     metadata = 0

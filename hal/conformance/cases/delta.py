@@ -3,10 +3,11 @@
 import torch
 
 from hal.conformance.case import case, each
-from hal.conformance.harness import Rig, Row, Tokens, assert_same_bits
+from hal.conformance.harness import Rig, Row, Tokens, assert_same_bits, refused
 from hal.conformance.harness.schedules import tour
 
 BOTH = ("delta", "delta-channel")
+PHASES = [(0, 75, 0), (0, 4, 3), (2, 1, 0), (0, 4, 3), (1, 9, 0)]  # withdrawn, new, drafts
 
 
 def _through_every_phase(rig: Rig, name: str, **replaced: torch.Tensor) -> None:
@@ -17,7 +18,7 @@ def _through_every_phase(rig: Rig, name: str, **replaced: torch.Tensor) -> None:
             tokens[name][key].copy_(values[first : first + row.new])
 
     sequence = rig.sequence()
-    for withdrawn, new, drafts in [(0, 75, 0), (0, 4, 3), (2, 1, 0), (0, 4, 3), (1, 9, 0)]:
+    for withdrawn, new, drafts in PHASES:
         first = sequence.withdraw(withdrawn).length
         rig.run(Row(sequence, new, drafts), edit=edit)
     rig.export(sequence)
@@ -61,6 +62,38 @@ def steps_from_0_to_2(rig: Rig, name: str) -> None:
     beta = _drawn(rig, name)["beta"] * 2
     beta[::5], beta[1::9] = 0.0, 2.0
     _through_every_phase(rig, name, beta=beta)
+
+
+@case(every_dtype=True)
+@each("name", BOTH)
+def raw_gates_in_every_phase(rig: Rig, name: str) -> None:
+    """From gates that softplus and the sigmoid leave near 0, to those that saturate them."""
+    generator, drawn = torch.Generator().manual_seed(1), _drawn(rig, name)
+    g, beta = (6 * torch.randn(drawn[key].shape, generator=generator) for key in ("g", "beta"))
+    g[7], g[30], beta[8], beta[31] = -100.0, 100.0, -100.0, 100.0
+    dt_bias = torch.randn(g.shape[1:], generator=generator) - 3
+    A_log = torch.linspace(-4, 0, g.shape[1])
+    rate = A_log.double().exp().view(-1, *[1] * (g.dim() - 2))
+    activated = {
+        "g": -rate * (g.double() + dt_bias).exp().log1p(),
+        "beta": 1 / (1 + (-beta.double()).exp()),
+    }
+    parameters = {"A_log": A_log.to(rig.device), "dt_bias": dt_bias.to(rig.device)}
+
+    def edit(row: Row, tokens: dict[str, Tokens]) -> None:
+        for key, values in activated.items():
+            tokens[name][key].copy_(values[span])
+
+    sequence = rig.sequence()
+    for withdrawn, new, drafts in PHASES:
+        first = sequence.withdraw(withdrawn).length
+        span = slice(first, first + new)
+        work = rig.prepare(Row(sequence, new, drafts), edit=edit)
+        raw = {"g": g[span].to(rig.device), "beta": beta[span].to(rig.device)}
+        result = rig.call(rig.plan(work.batch), name, work.inputs[name], **raw, **parameters)
+        rig.verify(work, {name: result})
+    with refused("dt_bias"):
+        rig.call(rig.plan(work.batch), name, work.inputs[name], A_log=parameters["A_log"])
 
 
 @case()
