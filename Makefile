@@ -5,6 +5,8 @@ INSTALLED := .venv/installed
 ASCEND := .venv-ascend
 VLLM := .venv-vllm
 VENDORS := .venv-vendors
+# The release that vLLM pins. For another: make test-vendors FLASHINFER=0.7.8
+FLASHINFER := 0.7.6.post1
 
 REPORTS := build/reports
 DRIVER := cuda
@@ -71,8 +73,9 @@ support: $(INSTALLED)
 test-vllm: $(VLLM)/installed
 	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
 
-test-vendors: $(VENDORS)/installed
-	$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
+test-vendors: $(VENDORS)/installed $(VENDORS)/flashinfer-$(FLASHINFER)/installed
+	PYTHONPATH="$(CURDIR)/$(VENDORS)/flashinfer-$(FLASHINFER)" \
+		$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
 
 compile-models: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py --models
@@ -104,10 +107,14 @@ $(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py
 	$(VLLM)/bin/python tests/vllm_plugin/install.py
 	touch $@
 
-# FlashInfer's Python, without the gigabytes of CUDA libraries that it requires.
+# What FlashInfer's Python imports, without the gigabytes of CUDA libraries that it requires.
 $(VENDORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENDORS)
 	$(VENDORS)/bin/pip install --quiet --editable '.[triton]' torch==2.13.0 pytest \
-		apache-tvm-ffi click einops ninja nvidia-ml-py requests tabulate tqdm
-	$(VENDORS)/bin/pip install --quiet --no-deps flashinfer-python==0.7.8
+		apache-tvm-ffi==0.1.11 click einops ninja nvidia-ml-py requests tabulate tqdm
+	touch $@
+
+# Each release has a folder of its own, so that they share the environment.
+$(VENDORS)/flashinfer-%/installed: | $(VENDORS)/installed
+	$(VENDORS)/bin/pip install --quiet --no-deps --upgrade --target $(@D) flashinfer-python==$*
 	touch $@

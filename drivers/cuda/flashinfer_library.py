@@ -3,7 +3,6 @@
 The sizes follow its planners, in `attention/scheduler.cuh`. They raise if a buffer is too small.
 """
 
-import re
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,7 +16,7 @@ from hal.plugins import Setup
 from ..gpu import machine_of
 from .library import capability, most_rows, most_tokens
 
-LEAST_RELEASE = 0, 7, 8
+LEAST_RELEASE = "0.7.6.post1"  # the one that vLLM pins
 HEAD_SIZES = (64, 64), (128, 128), (256, 256), (192, 128)
 NOT_INSTALLED = "FlashInfer is not installed: install hal with the extra [flashinfer]"
 
@@ -27,13 +26,14 @@ def unusable() -> str | None:
     if not find_spec("flashinfer"):
         return NOT_INSTALLED
     try:
-        version = str(library().__version__)
+        installed = str(library().__version__)
+        from packaging.version import Version  # FlashInfer requires it, and hal does not
+
+        too_old = Version(installed) < Version(LEAST_RELEASE)
     except Exception as error:  # its import probes CUDA, and loads other packages' binaries
         return f"importing FlashInfer raised {type(error).__name__}: {error!s:.200}"
-    if tuple(map(int, re.findall(r"\d+", version)[:3])) < LEAST_RELEASE:
-        return (
-            f"it needs FlashInfer {'.'.join(map(str, LEAST_RELEASE))}, and {version} is installed"
-        )
+    if too_old:
+        return f"it needs FlashInfer {LEAST_RELEASE} or later, and {installed} is installed"
     return None
 
 

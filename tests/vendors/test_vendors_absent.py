@@ -1,6 +1,7 @@
 """Without the libraries, and where they rank. These tests need none of them."""
 
 import sys
+import tomllib
 
 import pytest
 import torch
@@ -60,6 +61,13 @@ def test_only_these_libraries_rank_before_triton(architecture, ahead):
 )
 def test_forcing_a_missing_library_says_so(absent, architecture, kernel, reason):
     assert f"{kernel} declined: {reason}" in refusal(chip(architecture, pretend=True), kernel)
+
+
+def test_the_extra_and_the_makefile_name_the_least_flashinfer(pytestconfig):
+    root, least = pytestconfig.rootpath, flashinfer_library.LEAST_RELEASE
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert project["optional-dependencies"]["flashinfer"] == [f"flashinfer-python>={least}"]
+    assert f"FLASHINFER := {least}" in (root / "Makefile").read_text().splitlines()
 
 
 def test_an_emulated_driver_tries_no_library():

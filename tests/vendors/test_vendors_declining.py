@@ -62,11 +62,25 @@ def test_another_architecture_is_named(subject, other):
         assert f", not {other}" in explain(driver, HEADS)
 
 
-def test_an_old_flashinfer_is_declined_with_the_release_needed(monkeypatch):
+def explain_as_release(release, subject, monkeypatch):
     monkeypatch.setattr(flashinfer_library, "unusable", flashinfer_library.unusable.__wrapped__)
-    with leading("trtllm") as driver:
-        monkeypatch.setattr("flashinfer.__version__", "0.6.12.post1")
-        assert "needs FlashInfer 0.7.8, and 0.6.12.post1 is installed" in explain(driver, HEADS)
+    with leading(subject) as driver:
+        monkeypatch.setattr("flashinfer.__version__", release)
+        return explain(driver, replace(HEADS, causal=True))
+
+
+@pytest.mark.parametrize("subject", ["flashinfer", "trtllm"])
+@pytest.mark.parametrize("release", ["0.6.12.post1", "0.7.6rc2", "0.7.6", "0.0.0+unknown"])
+def test_an_old_flashinfer_is_declined_with_the_release_needed(release, subject, monkeypatch):
+    reason = f"it needs FlashInfer 0.7.6.post1 or later, and {release} is installed"
+    report = explain_as_release(release, subject, monkeypatch)
+    assert f"{subject}-ragged declined: {reason}" in report
+
+
+@pytest.mark.parametrize("subject", ["flashinfer", "trtllm"])
+@pytest.mark.parametrize("release", ["0.7.6.post1", "0.7.6.post1+cu130", "0.7.8", "0.10.0"])
+def test_the_least_flashinfer_and_later_ones_are_accepted(release, subject, monkeypatch):
+    assert f"long: {subject}-ragged" in explain_as_release(release, subject, monkeypatch)
 
 
 def test_a_release_that_lacks_a_keyword_is_declined_at_open(monkeypatch):

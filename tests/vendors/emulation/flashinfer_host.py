@@ -1,4 +1,7 @@
-"""Lets FlashInfer's real wrappers run without CUDA. It replaces private names of release 0.7.8."""
+"""Lets FlashInfer's real wrappers run without CUDA.
+
+It replaces private names, which releases 0.7.6.post1 and 0.7.8 share.
+"""
 
 import contextlib
 import functools

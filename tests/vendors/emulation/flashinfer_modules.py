@@ -1,4 +1,6 @@
-"""What FlashInfer 0.7.8 compiles: its planners, with their sizes, and its launches.
+"""What FlashInfer compiles: its planners, with their sizes, and its launches.
+
+Releases 0.7.6.post1 and 0.7.8 have the same source for all that is modelled here.
 
 A planner leaves its schedule in the wrapper's integer buffer, and returns what the host keeps for
 the launch. A graph freezes the latter, so a launch checks that it is still the schedule's.
