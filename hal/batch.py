@@ -58,6 +58,8 @@ class Batch:
     """Key counts for `RaggedAttention`, by default `new`."""
     max_past: int | None = None
     """A bound on `past`: checked if that is on the host, and needed if it is on the device."""
+    known_past: Ints | None = None
+    """Beside a `past` on the device: each row's where the host knows it too, and -1 elsewhere."""
     _cut: bool = field(default=False, repr=False)  # `split` cut one of these rows
     # On the first part of a split: the whole batch, and the token at which each part starts.
     _whole: tuple[Batch, Array] | None = field(default=None, repr=False)
@@ -166,13 +168,22 @@ def live_rows(batch: Batch) -> Live:
 
 def without_past(batch: Batch) -> Batch:
     """With 0 for a `past` that the host does not know."""
-    return replace(batch, past=np.zeros_like(as_ints("new", batch.new)))
+    return replace(batch, past=np.zeros_like(as_ints("new", batch.new)), known_past=None)
 
 
-def has_snapshots(batch: Batch) -> bool:
+def known_past(batch: Batch, live: Live) -> Array:
+    """Of each live row, what the batch says that the host knows; -1 where it says nothing."""
+    if batch.known_past is None:
+        return np.full_like(live.new, -1)
+    return live.column("known_past", batch.known_past).clip(-1)
+
+
+def snapshot_rows(batch: Batch) -> Array:
+    """The rows that have a snapshot in any group."""
     given = batch.snapshots
     each = given.values() if isinstance(given, Mapping) else [given]
-    return any(x is not None and len(as_ints("snapshots", x, axes=2)) for x in each)
+    found = [as_ints("snapshots", x, axes=2)[:, :1] for x in each if x is not None and len(x)]
+    return np.concatenate(found).ravel() if found else _NO_SNAPSHOTS[:, 0]
 
 
 def stays(batch: Batch, value: Any) -> bool:
@@ -209,7 +220,7 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
         return found
 
     known = live
-    if stays(batch, batch.past) and has_snapshots(batch):
+    if stays(batch, batch.past) and len(snapshot_rows(batch)):
         if isinstance(batch.past, Tensor) and not batch.past.is_cpu:
             raise HalError("a batch with snapshots splits only with its past on the host")
         known = live_rows(batch)
@@ -222,6 +233,9 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
             if (row := row_of.get(at)) is not None
             and first[row] + (before[row] > 0) <= position <= first[row] + new[row]
         ]
+
+    stated = known_past(batch, live)[inside]
+    stated = np.where(stated < 0, -1, stated + before)
 
     given = batch.sources
     if isinstance(slots, Mapping) and given is not None and not isinstance(given, Mapping):
@@ -238,5 +252,6 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
         max_past=None
         if batch.max_past is None
         else require_int("max_past", batch.max_past, 0) + int(before[0]),
+        known_past=None if batch.known_past is None else stated.tolist(),
         _cut=batch._cut or bool(before.any() or after.any()),
     )

@@ -44,8 +44,8 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
         g = Type("*i16", 2 * self._run), INT, *[Type("i64", self._run)] * 2
-        gates = {"g": (g, floats_type(1), floats_type(1)), "beta": floats_type(2)}
-        return super().types(caches) | gates
+        raw = g, floats_type(1), floats_type(1)  # with A_log and dt_bias
+        return {**super().types(caches), "g": raw, "beta": floats_type(2)}
 
     def gates(self, call: DeltaCall) -> tuple[Any, ...]:
         """g with its parameters, and β. A g whose channels cannot be loaded in runs is copied."""

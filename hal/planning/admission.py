@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hal.batch import Batch, Live, live_rows
+from hal.batch import Batch, Live, known_past, live_rows
 from hal.cache.groups import Group
 from hal.errors import HalError, require_int
 from hal.fields import (
@@ -65,6 +65,13 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None, exact: bool = Tru
     if batch.max_past is not None:
         most = require_int("max_past", batch.max_past, 0)
         require_range("past", live.past, most, "max_past", live.rows)
+    if batch.known_past is not None:
+        known = known_past(batch, live)
+        if (wrong := (known >= 0) & (known != live.past)).any():
+            at = wrong.argmax()
+            raise HalError(
+                f"row {live.rows[at]}: known_past is {known[at]}, and past is {live.past[at]}"
+            )
     if bucket is not None:
         _require_at_most("rows", len(live.rows), "bucket.rows", bucket.rows)
         _require_at_most("tokens", live.tokens, "bucket.tokens", bucket.tokens)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,26 +40,21 @@ class Lane:
         self._held: Sequence[tuple[int, Tensor]] = ()
         self._additions: list[Array] = []  # [2, n]: the places to add to, and those to add
         self._later: list[Callable[[], object]] = []
-        self._uploaded: torch.Event | None = None
         self._stream: torch.Stream | None = None  # the last to use the lane
         self._second = torch.Stream(driver.device) if driver.device.type == "cuda" else None
         with torch.inference_mode(False):
-            size, device = self.first_held + held, driver.device
-            self.device = self._staged = torch.empty(size, dtype=torch.int32, device=device)
-            if device.type != "cpu":
-                self._staged = torch.empty(
-                    self.first_held, dtype=torch.int32, device="cpu", pin_memory=True
-                )
-        self.host: Array = self._staged.numpy()
+            size = self.first_held + held
+            self.device = torch.empty(size, dtype=torch.int32, device=driver.device)
+        self._on_host = self.device.is_cpu
+        self.host: Array = (
+            self.device.numpy() if self._on_host else np.empty(self.first_held, np.int32)
+        )
         # Slicing a tensor takes microseconds, and successive steps mostly ask for the same slices.
         self.span = lru_cache(KEPT_SPANS)(partial(self.device.narrow, 0))  # of (offset, size)
-        self._staged_span = lru_cache(KEPT_SPANS)(partial(self._staged.narrow, 0))
         self.workspace_from = lru_cache(KEPT_SPANS)(lambda offset: workspace[offset:])
 
     def begin(self, held: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Retire the lane's step. `held` are the next one's device tensors, with their places."""
-        if self._uploaded is not None:
-            self._uploaded.synchronize()
         self.serial += 1
         self._low = self._high = self._pivot
         self._held, self._additions, self._later = held, [], []
@@ -74,9 +70,9 @@ class Lane:
         rows, width = len(columns[0]), len(columns)
         self.host[at : at + rows * width].reshape(rows, width).T[...] = columns
         if self._held:
-            places = np.stack(columns, 1).ravel() >> PLACE_SHIFT
-            which = np.flatnonzero(places > 0)
-            self._additions.append(np.stack([at + which, places[which]]))
+            places = np.array(columns).T.ravel() >> PLACE_SHIFT
+            (which,) = (places > 0).nonzero()
+            self._additions.append(np.array([at + which, places[which]]))
 
     def add_list(self, values: Array) -> int:
         at, self._high = self._high, self._high + values.size
@@ -92,17 +88,34 @@ class Lane:
         at = 0 if pairs is None else self.add_list(pairs)
         if (stream := self._driver.stream()) is not None:
             self.enter(stream)
-            used = self._low, self._high - self._low
-            self.span(*used).copy_(self._staged_span(*used), non_blocking=True)
-            self._uploaded = stream.record_event(self._uploaded)
-        for place, tensor in self._held:
-            self.device[place : place + tensor.numel()].view(tensor.shape).copy_(tensor)
+        if not self._on_host:
+            self._send_tables()
+        if self._held:
+            self._copy_held()
         if pairs is not None and pairs.size:
-            targets, places = self.device[at : at + pairs.size].view(2, -1).clone()
+            targets, places = self.span(at, pairs.size).clone().chunk(2)
             self.device.index_add_(0, targets, self.device.index_select(0, places))
         self._held = ()
         for function in self._later:
             function()
+
+    def _send_tables(self) -> None:
+        """Through pinned memory that torch reuses only after the copy, so no later plan waits."""
+        size = self._high - self._low
+        pinned = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=True)
+        pinned.numpy()[:] = self.host[self._low : self._high]
+        self.span(self._low, size).copy_(pinned, non_blocking=True)
+
+    def _copy_held(self) -> None:
+        """Their places follow each other, so one launch copies a whole run of columns."""
+        for axes, run in groupby(self._held, lambda entry: entry[1].dim()):
+            places, tensors = zip(*run)
+            if axes == 1:
+                size = places[-1] + tensors[-1].numel() - places[0]
+                torch.cat(tensors, out=self.span(places[0], size))
+            else:
+                for place, table in zip(places, tensors):
+                    self.span(place, table.numel()).view(table.shape).copy_(table)
 
     def enter(self, stream: torch.Stream) -> None:
         """Order work on `stream` after all that has used the lane's buffers."""

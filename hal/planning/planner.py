@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hal.batch import Batch, Live, has_snapshots, stays
+from hal.batch import Batch, Live, snapshot_rows
 from hal.cache.budget import round_up
 from hal.cache.groups import Group
 from hal.cache.storage import allocate_bytes
@@ -153,17 +154,20 @@ class Planner:
         return fields.admit(self._limits, bucket, chosen, check), fields.copies
 
     def _needs_values(self, batch: Batch, bucket: Bucket | None, chosen: Sequence[Group]) -> bool:
-        snapshots = has_snapshots(batch)
-        if snapshots and stays(batch, batch.past):
+        """Whether the host must read a field that is on the device to plan this step."""
+        new, short = as_ints("new", batch.new), self._limits.short
+        unknown, saving = resident.unknown_rows(batch) & (new > 0), snapshot_rows(batch)
+        if len(saving) and np.isin(saving, unknown.nonzero()[0]).any():
             return True
-        longest = bucket.max_new if bucket else largest(as_ints("new", batch.new))
-        long = snapshots or longest > self._limits.short
+        lacks_past = {"short": (unknown & (new <= short)).any()}
+        if len(saving) or (bucket.max_new if bucket else largest(new)) > short:
+            lacks_past["long"] = (unknown & (new > short)).any()
         return any(
-            kernel.host_lengths
+            kernel.host_lengths or (kernel.host_past and lacks_past[role])
             for service in self._services
             if service.group in chosen
             for role, kernel in service.choice.kernels.items()
-            if role == "short" or (long and role == "long")
+            if role in lacks_past
         )
 
     def _chosen(self, names: Sequence[str] | None) -> list[Group]:

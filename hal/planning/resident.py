@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hal.batch import Batch, Live, stays, without_past
+from hal.batch import Batch, Live, known_past, stays, without_past
 from hal.cache.groups import Group
 from hal.errors import HalError, require_int
 from hal.fields import Array, as_ints, each_group, for_group, on_host, pick, require_range
@@ -50,6 +50,15 @@ def holds_any(batch: Batch, device: torch.device) -> bool:
     return any(is_held(value, batch, device) for value in values)
 
 
+def unknown_rows(batch: Batch) -> Array:
+    """For each row, whether only the device has its `past`."""
+    rows = len(on_host("new", batch.new))
+    if batch.known_past is None or not stays(batch, batch.past):
+        return np.full(rows, stays(batch, batch.past))
+    every = np.arange(rows)
+    return as_ints("known_past", pick("known_past", batch.known_past, every, rows)) < 0
+
+
 def downloaded(batch: Batch, device: torch.device) -> Batch:
     """With every field on the host. This waits for the device."""
 
@@ -80,8 +89,10 @@ class Resident:
             if batch.max_past is None:
                 raise HalError(f"past is on {self._device}, so the batch needs max_past")
             live = admit(without_past(batch), limits, bucket, exact=False)
-            live = replace(live, past=self._column("past", batch.past, live))
-            longest = require_int("max_past", batch.max_past, 0) + live.longest
+            most, known = require_int("max_past", batch.max_past, 0), known_past(batch, live)
+            require_range("known_past", known.clip(0), most, "max_past", live.rows)
+            past = np.where(known < 0, self._column("past", batch.past, live), known)
+            live, longest = replace(live, past=past), most + live.longest
         else:
             live = admit(batch, limits, bucket)
             longest = live.ends.max(initial=0)
@@ -98,7 +109,7 @@ class Resident:
                 f"{name} is {tensor.dtype} {list(tensor.shape)}, and must be int32 or int64 with "
                 f"{axes} axes"
             )
-        if len(tensor) != live.total:
+        if tensor.shape[0] != live.total:
             raise HalError(f"{name} has {len(tensor)} entries, and the batch has {live.total} rows")
 
     def _hold(self, tensor: Tensor) -> int:

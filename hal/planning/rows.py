@@ -41,7 +41,8 @@ class Rows:
     `past`, runs `new` tokens, possibly none, and leaves a checkpoint and an empty ring in `slots`.
     Long rows come longest first. Snapshots are such rows too.
 
-    `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`.
+    `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`, and
+    `past` also for those that declare `host_past`.
     `keys` and `pages` are only for attention kernels, and `drafts`, `slots` and `sources` only for
     state kernels: the other kind may find anything there, here and in the table.
     """

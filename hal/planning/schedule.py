@@ -1,6 +1,6 @@
 """Sorting a step's rows into launches of short and long rows, without moving tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from hal.batch import Live
-from hal.fields import Array, spans, starts
+from hal.fields import Array, largest, spans, starts
 from hal.limits import Bucket, Limits
 from hal.ops.base import Role
 from hal.planning.admission import Pages, Slots
-from hal.planning.lane import Lane
+from hal.planning.lane import PLACE_SHIFT, Lane
 from hal.planning.rows import COLUMNS, Rows
 
 Launches: TypeAlias = list[tuple[Role, Rows]]
@@ -73,8 +73,7 @@ class Scheduler:
         if live.longest > 1:
             positions, base = spans(live.past, live.new), np.repeat(base, live.new)
         if pages.listed is None:
-            lane.write(at, positions)
-            lane.then(partial(_locate, lane.device, at, lane.add_list(base), len(base), page_size))
+            self._locate_on_device(at, positions, base, page_size)
         else:
             shifts = pages.shifts
             if shifts is None or live.longest > 1:
@@ -84,6 +83,19 @@ class Scheduler:
         if live.tokens < size:
             lane.host[at + live.tokens : at + size] = -1
         return Schedule(launches, lane.span(at, size))
+
+    def _locate_on_device(self, at: int, positions: Array, tables: Array, page_size: int) -> None:
+        """Leave the tokens' locations at `at`, given where their page tables start in the lane."""
+        lane, tokens = self._lane, len(positions)
+        locate: Callable[[Tensor, Tensor, Tensor, int], None]
+        if largest(positions) >> PLACE_SHIFT:  # some are stand-ins
+            lane.write(at, positions)
+            locate, places = _locate, lane.add_list(tables)
+        else:
+            entries, lane.host[at : at + tokens] = np.divmod(positions, page_size)
+            locate, places = _add_pages, lane.add_list(tables + entries)
+        locations = lane.span(at, tokens)
+        lane.then(partial(locate, lane.device, locations, lane.span(places, tokens), page_size))
 
     def state(self, slots: Slots) -> Schedule:
         """Cut each row into pieces that kernels know: long ones that end in a checkpoint, in
@@ -149,8 +161,12 @@ class Scheduler:
         return [(role, Rows(self._lane, start, new, past, bucket=self._bounds.get(role), **more))]
 
 
-def _locate(lane: Tensor, at: int, bases: int, tokens: int, page_size: int) -> None:
+def _locate(lane: Tensor, positions: Tensor, tables: Tensor, page_size: int) -> None:
     """Turn tokens' positions into their locations, from the places of their page tables."""
-    positions = lane[at : at + tokens]
-    pages = lane.index_select(0, lane[bases : bases + tokens] + positions // page_size)
-    positions.remainder_(page_size).add_(pages, alpha=page_size)
+    places = tables + positions // page_size
+    _add_pages(lane, positions.remainder_(page_size), places, page_size)
+
+
+def _add_pages(lane: Tensor, offsets: Tensor, places: Tensor, page_size: int) -> None:
+    """Turn tokens' offsets in their pages into locations, from the places of the pages' numbers."""
+    offsets.add_(lane.index_select(0, places), alpha=page_size)

@@ -94,8 +94,8 @@ class Chooser:
             built = kernel(setup)
             if built.adjacent:
                 notes.append(f"{indent}  copies its rows' tokens when other rows lie between them")
-            if self._device_lengths and _waits(built):
-                notes.append(f"{indent}  needs lengths on the host: its steps wait for the device")
+            if self._device_lengths and (wait := _wait(built)):
+                notes.append(f"{indent}  {wait}")
             return built
         raise HalError(
             f"the {self._driver} has no {setup.role!r} kernel for {setup.spec} in {self._dtype}"
@@ -103,6 +103,13 @@ class Chooser:
         )
 
 
-def _waits(kernel: Kernel[Spec]) -> bool:
+def _wait(kernel: Kernel[Spec]) -> str | None:
+    """When a step with this kernel waits for lengths that are on the device, if it ever does."""
     cached = isinstance(kernel.spec, PagedSpec | StateSpec)
-    return kernel.host_lengths and cached and kernel.setup.role in ("long", "short")
+    if not cached or kernel.setup.role not in ("long", "short"):
+        return None
+    if kernel.host_lengths:
+        return "needs lengths on the host: its steps wait for the device"
+    if kernel.host_past:
+        return "needs past on the host: its steps wait for a row that known_past leaves out"
+    return None

@@ -40,7 +40,7 @@ class AbsorbedDecode(Kernel[LatentAttention]):
         self._scratch = Scratch(q=form, out=form)
         self.workspace = self._scratch.bytes + self._attend.workspace
         self.alignment, self.capturable = self._attend.alignment, self._attend.capturable
-        self.host_lengths = self._attend.host_lengths
+        self.host_lengths, self.host_past = self._attend.host_lengths, self._attend.host_past
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self.capturable = self._attend.capturable  # which was bound first, and may have changed
@@ -79,6 +79,7 @@ class ExpandedPrefill(Kernel[LatentAttention]):
     specs = (LatentAttention,)
     roles = ("long",)
     adjacent = True
+    host_past = True
 
     def __init__(self, setup: Setup[LatentAttention]) -> None:
         super().__init__(setup)
@@ -109,7 +110,7 @@ class ExpandedPrefill(Kernel[LatentAttention]):
         )
         inner = self._gather, self._causal, self._full, self._merge
         self.workspace = self._scratch.bytes + max(kernel.workspace for kernel in inner)
-        self.alignment = self._causal.alignment
+        self.alignment, self.host_lengths = self._causal.alignment, self._gather.host_lengths
         chunks = -(-limits.rows * limits.context // self._chunk)
         self.metadata = 2 * (2 * limits.rows + chunks) * len(Column)
 

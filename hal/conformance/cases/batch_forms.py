@@ -116,6 +116,48 @@ def a_step_waits_only_where_explain_says_so(trial: Trial, name: str) -> None:
     rig.verify(work, outputs)
 
 
+def knowing_long_rows(rig: Rig) -> None:
+    """As an engine does that runs ahead of its drafts: it knows `past` only in a prompt."""
+    held, short = rig.restate, rig.runtime.limits.short
+
+    def restate(batch: hal.Batch) -> hal.Batch:
+        known = np.where(np.array(batch.new) > short, batch.past, -1)
+        return replace(held(batch), known_past=known)
+
+    rig.restate = restate
+
+
+@case()
+@each("name", CACHED)
+def the_host_knows_the_past_of_some_rows(trial: Trial, name: str) -> None:
+    rig = on_device(trial, name)
+    knowing_long_rows(rig)
+    a, b, saved = rig.sequence(40), rig.sequence(5), rig.sequence()
+    rig.run(Row(b, 4, drafts=3), PAD, Row(a, 30, snapshots={64: saved}))
+    run_split(rig, 2, Row(b.withdraw(2), 1), Row(a, 21))
+
+
+@case(on_device=True)
+@each("name", CACHED)
+def known_past_spares_prefill_and_snapshots_the_wait(trial: Trial, name: str) -> None:
+    rig = on_device(trial, name)
+    if "needs lengths on the host" in rig.runtime.explain():
+        raise Declined("a kernel declares a wait")
+    knowing_long_rows(rig)
+    a, b = rig.sequence(40), rig.sequence(5)
+    work = rig.prepare(Row(b, 4, drafts=3), Row(a, 30, snapshots={64: rig.sequence()}))
+    with waits_forbidden():
+        outputs = rig.forward(rig.plan(work.batch), work.inputs)
+    rig.verify(work, outputs)
+
+
+@case(one_dtype=True)
+def a_known_past_that_is_not_the_past_is_refused(trial: Trial) -> None:
+    rig = trial.open("linear")
+    with refused("known_past"):
+        rig.plan(hal.Batch([0], [1], slots=[0], known_past=[3]))
+
+
 @case(one_dtype=True)
 def device_fields_of_the_wrong_form_are_refused(trial: Trial) -> None:
     rig = on_device(trial, "attention", "linear")

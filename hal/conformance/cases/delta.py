@@ -1,5 +1,7 @@
 """The delta rule where a chunk's triangular system, or its decays, are at their hardest."""
 
+from typing import Any
+
 import torch
 
 from hal.conformance.case import case, each
@@ -78,7 +80,7 @@ def raw_gates_in_every_phase(rig: Rig, name: str) -> None:
         "g": -rate * (g.double() + dt_bias).exp().log1p(),
         "beta": 1 / (1 + (-beta.double()).exp()),
     }
-    parameters = {"A_log": A_log.to(rig.device), "dt_bias": dt_bias.to(rig.device)}
+    parameters: dict[str, Any] = {"A_log": A_log.to(rig.device), "dt_bias": dt_bias.to(rig.device)}
 
     def edit(row: Row, tokens: dict[str, Tokens]) -> None:
         for key, values in activated.items():
@@ -89,8 +91,8 @@ def raw_gates_in_every_phase(rig: Rig, name: str) -> None:
         first = sequence.withdraw(withdrawn).length
         span = slice(first, first + new)
         work = rig.prepare(Row(sequence, new, drafts), edit=edit)
-        raw = {"g": g[span].to(rig.device), "beta": beta[span].to(rig.device)}
-        result = rig.call(rig.plan(work.batch), name, work.inputs[name], **raw, **parameters)
+        raw: dict[str, Any] = {"g": g[span].to(rig.device), "beta": beta[span].to(rig.device)}
+        result = rig.call(rig.plan(work.batch), name, work.inputs[name], **raw | parameters)
         rig.verify(work, {name: result})
     with refused("dt_bias"):
         rig.call(rig.plan(work.batch), name, work.inputs[name], A_log=parameters["A_log"])
