@@ -9,10 +9,14 @@ import tiny_models
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import CONFIGS
+from transformers import CONFIG_MAPPING
 
 CONTEXT = 320
 WIDTH = CONFIGS["llama"]["hidden_size"]
 _YARN = {"factor": 10.0, "beta_fast": 32.0, "beta_slow": 1.0}  # times the original 32 positions
+
+# Two state groups for vLLM, as it has one layer of attention.
+_NEMOTRON = CONFIGS["nemotron_h"] | {"num_hidden_layers": 4, "hybrid_override_pattern": "M-*M"}
 
 CHANGES = {
     "llama": {},
@@ -35,13 +39,37 @@ CHANGES = {
         "topk_method": "noaux_tc",  # as in the published file: transformers assumes both
         "scoring_func": "sigmoid",
     },
+    # As a drafter: vLLM takes any DeepSeek-V3 there for a prediction layer.
+    "deepseek_v2": CONFIGS["deepseek_v3-plain"] | {"first_k_dense_replace": 2},
     # With several groups, the transformers that vLLM allows has another norm than vLLM for these.
     "mamba2": {"n_groups": 1},
     "granitemoehybrid": {"mamba_n_groups": 1, "head_dim": 8},  # vLLM derives the head's size
-    "nemotron_h": {"num_hidden_layers": 3, "hybrid_override_pattern": "M-*"},
+    "nemotron_h": _NEMOTRON,
+    "nemotron_h-wide": _NEMOTRON | {"ssm_state_size": 64},  # so that a block has 256 tokens
     "falcon_h1": {},
     "qwen3_next": {},
+    "qwen3_5_text": {},
+    "kimi_linear": {  # vLLM reads fields of the published file that transformers assumes
+        "first_k_dense_replace": 0,
+        "mla_use_nope": True,
+        "linear_attn_config": CONFIGS["kimi_linear"]["linear_attn_config"]
+        | {"short_conv_kernel_size": 4},
+    },
+    "lfm2": CONFIGS["llama"]
+    | {
+        "layer_types": ["conv", "full_attention"],
+        "block_auto_adjust_ff_dim": False,
+        "block_dim": WIDTH,
+        "conv_dim": WIDTH,
+        "tie_word_embeddings": True,
+        "head_dim": 8,
+    },
 }
+
+
+def _transformers_own_configs():
+    """vLLM registers its own classes for some families, which transformers' models cannot read."""
+    return patch.dict(CONFIG_MAPPING._extra_content, clear=True)
 
 
 def saved(tmp_path_factory, name):
@@ -49,7 +77,7 @@ def saved(tmp_path_factory, name):
         return bailing.saved(tmp_path_factory.getbasetemp() / name, CONTEXT)
     variant = f"{name}-vllm"
     config = {**CONFIGS.get(name, {}), **CHANGES[name], "max_position_embeddings": CONTEXT}
-    with patch.dict(CONFIGS, {variant: config}):
+    with patch.dict(CONFIGS, {variant: config}), _transformers_own_configs():
         return tiny_models.saved(tmp_path_factory, variant)
 
 
@@ -63,7 +91,8 @@ def dense(model, tokens):
     if architecture(model) == bailing.ARCHITECTURE:
         with torch.no_grad():
             return bailing.forward(model, tokens).log_softmax(-1)
-    return tiny_models.oracle(model, tokens[:1], [*tokens[1:], 0])
+    with _transformers_own_configs():
+        return tiny_models.oracle(model, tokens[:1], [*tokens[1:], 0])
 
 
 def greedy(model, prompt, count):

@@ -13,7 +13,7 @@ if find_spec("vllm") is None:
 else:
     sys.path.insert(0, str(Path(__file__).parents[1] / "engine"))  # for tiny_models
     if not torch.cuda.device_count():
-        os.environ["HAL_DRIVER"] = "cpu"  # vLLM would find a GPU that is hidden from torch
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # vLLM then keeps Triton, which has no driver
     os.environ.update(
         HAL_VLLM="1",
         HAL_CHECK="1",  # reports a `past` that a slot cannot give
@@ -22,9 +22,9 @@ else:
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         OMP_NUM_THREADS="1",
-        NUMBA_NUM_THREADS="1",  # or n-gram drafting gives torch its threads back
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_KIMI_K3_GEMM_AR="0",  # which imports CUTLASS even for one rank
         VLLM_CACHE_ROOT=str(Path(sys.prefix) / "vllm-cache"),
     )
 

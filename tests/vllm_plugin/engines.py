@@ -1,16 +1,16 @@
 """A vLLM engine in this process, watched from hal's side, and its check against a dense forward."""
 
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
 import checkpoints
 import torch
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
-from vllm.platforms import current_platform
 
 import hal
+from hal.conformance.cases.stalls import waits_forbidden
 
 TOLERANCE = 1e-4
 TOP = 16  # all of a tiny vocabulary
@@ -36,27 +36,32 @@ DEFAULTS = {
 
 
 class Engine:
-    def __init__(self, model):
-        self.model = model
-        self.batches = []  # of (past, new, drafts): the steps that hal planned, less a drafter's
-        self.on_device = False  # whether the last of those left its lengths there
+    def __init__(self, model, tolerance):
+        self.model, self.tolerance = model, tolerance
+        self.forget()
+
+    def forget(self):
+        self._planned = []  # past, new and drafts, which a step must not read from the device
+        self.snapshots = []  # their positions
         self.calls = Counter()  # by mixer
 
     def watch(self, stack):
         def plan(runtime, batch, original=hal.Runtime.plan, **options):
-            self.runtime = runtime
-            if batch.drafts is not None:
-                columns = batch.past, batch.new, batch.drafts
-                self.batches.append([tuple(map(int, row)) for row in zip(*columns)])
-                self.on_device = batch.max_past is not None
-            return original(runtime, batch, **options)
+            if isinstance(batch.pages, dict):
+                drafts = [0] * len(batch.new) if batch.drafts is None else batch.drafts
+                past = batch.past.clone() if torch.is_tensor(batch.past) else batch.past
+                self._planned.append((past, batch.new, drafts))
+                self.snapshots += [x[1] for saved in batch.snapshots.values() for x in saved]
+            with _waits_forbidden():
+                return original(runtime, batch, **options)
 
         def counted(name):
             original = getattr(hal.Step, name)
 
             def call(*arguments, **options):
                 self.calls[name] += 1
-                return original(*arguments, **options)
+                with _waits_forbidden():
+                    return original(*arguments, **options)
 
             return call
 
@@ -67,6 +72,15 @@ class Engine:
     @property
     def runner(self):
         return self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
+
+    @property
+    def runtime(self):
+        return self.runner.model_state.runtime
+
+    @property
+    def batches(self):
+        """Of (past, new, drafts): the steps that hal planned, less a drafter's."""
+        return [[tuple(map(int, row)) for row in zip(*step)] for step in self._planned]
 
     @property
     def block_size(self):
@@ -80,6 +94,20 @@ class Engine:
         """What vLLM allocated for its caches."""
         return [cache.untyped_storage() for cache in self.runner.kv_caches]
 
+    def poison_caches(self):
+        """With NaN in every float type."""
+        for storage in self.storages():
+            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).fill_(255)
+
+    @contextmanager
+    def with_blocks(self, count):
+        """Leave the scheduler only so many blocks for each cache group."""
+        pool = self.llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+        left = count * len(self.runner.kv_cache_config.kv_cache_groups)
+        taken = pool.get_new_blocks(pool.get_num_free_blocks() - left)
+        yield
+        pool.free_blocks(taken)
+
     def generate(self, prompts, tokens, **options):
         """`tokens` is a count, or one for each prompt."""
         counts = [tokens] * len(prompts) if isinstance(tokens, int) else tokens
@@ -90,21 +118,38 @@ class Engine:
         assert [len(each.outputs[0].token_ids) for each in outputs] == counts
         return outputs
 
-    def check(self, prompts, tokens, tolerance=TOLERANCE, **options):
+    def check(self, prompts, tokens, **options):
         outputs = self.generate(prompts, tokens, **options)
         worst = max(error(self.model, each) for each in outputs)
-        print(f"worst difference {worst:.1e} of {tolerance:.0e}")  # Shown by pytest -rP.
-        assert worst <= tolerance
+        print(f"worst difference {worst:.1e} of {self.tolerance:.0e}")  # Shown by pytest -rP.
+        assert worst <= self.tolerance
         return outputs
 
     def drafting(self, text, right):
         """For one request: the first `right` n-gram drafts of each step follow `text`."""
 
-        def propose(count, sampled, lengths, *others, **named):
-            truth = text[lengths[0] :][:count] if sampled[0] else []
-            return [[token ^ (index >= right) for index, token in enumerate(truth)]]
+        runner, count = self.runner, self.runner.num_speculative_steps
 
-        return patch.object(self.runner.drafter, "propose", propose)
+        def propose(batch, *others, **named):
+            known = int(runner.req_states.total_len.gpu[batch.idx_mapping])
+            truth = [*text, *[0] * 2 * count][known:][:count]
+            drafts = [token ^ (index >= right) for index, token in enumerate(truth)]
+            return torch.tensor([drafts], device=runner.device)
+
+        return patch.object(runner.speculator, "propose", propose)
+
+    @contextmanager
+    def recording_drafts(self):
+        """Gives a list of each step's drafts, by row."""
+        original, proposed = self.runner.speculator.propose, []
+
+        def propose(*arguments, **options):
+            drafts = original(*arguments, **options)
+            proposed.append(drafts.tolist())
+            return drafts
+
+        with patch.object(self.runner.speculator, "propose", propose):
+            yield proposed
 
     def metric(self, name):
         return sum(each.value for each in self.llm.get_metrics() if each.name == f"vllm:{name}")
@@ -126,6 +171,10 @@ class Engine:
         assert used == {storage.data_ptr() for storage in self.storages()}
 
 
+def _waits_forbidden():
+    return waits_forbidden() if torch.cuda.device_count() else nullcontext()
+
+
 def error(model, output):
     """The largest difference of any log-probability that vLLM reported for a request."""
     answer = output.outputs[0]
@@ -143,25 +192,14 @@ def difference(model, text, tops):
     return gaps.abs().nan_to_num(torch.inf).max().item()
 
 
-def _scheduling_ahead():
-    """Asynchronous scheduling is the default on a GPU, and vLLM turns it off on a CPU."""
-    original = current_platform.check_and_update_config
-
-    def update(config):
-        original(config)
-        config.scheduler_config.async_scheduling = True
-
-    return patch.object(type(current_platform), "check_and_update_config", staticmethod(update))
-
-
 def _inspecting_here():
     """Or vLLM would start a process to look at each model's class."""
     return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda look: look())
 
 
 @contextmanager
-def started(model, ahead=False, **options):
-    engine = Engine(model)
+def started(model, tolerance=None, **options):
+    engine = Engine(model, tolerance or TOLERANCE)
     with ExitStack() as stack:
         # These save a few seconds each: vLLM collects ten times, and compiles bits of its sampler.
         stack.enter_context(patch("gc.collect"))
@@ -170,9 +208,7 @@ def started(model, ahead=False, **options):
         stack.callback(cleanup_dist_env_and_memory)
         engine.watch(stack)
         stack.enter_context(_inspecting_here())
-        if ahead:
-            stack.enter_context(_scheduling_ahead())
         engine.llm = LLM(str(model), **DEFAULTS | options)
         stack.callback(engine.llm.llm_engine.engine_core.shutdown)
-        engine.calls.clear()
+        engine.forget()
         yield engine

@@ -1,35 +1,42 @@
 """CUDA graphs on a CPU. A replay repeats the recorded operators and launches, and no Python.
 
-So whatever a step leaves on the host, or at a new address, is missing from it, as on a GPU.
+So whatever a step leaves on the host, or at a new address, is missing from it, as on a GPU. vLLM's
+own managers capture these graphs, choose among them and replay them.
 """
 
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from hal_drivers.triton_kernels.program import Program
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
-from vllm.config import CUDAGraphMode
-from vllm.forward_context import get_forward_context
+from triton.runtime.interpreter import GridExecutor
+from vllm.platforms import current_platform
 
 WAITS = ("aten::_local_scalar_dense", "aten::item", "aten::is_nonzero", "aten::nonzero")
 ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
 class Graph(TorchDispatchMode):
-    def __init__(self, function):
+    def __init__(self):
         super().__init__()
-        self.launches = 0
+        self.launches = self.replays = 0
         self._calls = []
-        original = Program.__call__
 
-        def launch(*arguments):
+    @contextmanager
+    def recording(self, *pool, **options):
+        original = GridExecutor.__call__
+
+        def launch(*arguments, **named):
             self.launches += 1
-            self._calls.append(partial(original, *arguments))
+            self._calls.append(partial(original, *arguments, **named))
+            with _disable_current_modes():
+                self._calls[-1]()
 
-        with patch.object(Program, "__call__", launch), self:
-            self._result = function()
+        with patch.object(GridExecutor, "__call__", launch), self:
+            yield
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         assert operator.name() not in WAITS, f"{operator} waits for the device during a capture"
@@ -42,9 +49,9 @@ class Graph(TorchDispatchMode):
         return result
 
     def replay(self):
+        self.replays += 1
         for call in self._calls:
             call()
-        return self._result
 
 
 def _again(call, recorded):
@@ -53,32 +60,21 @@ def _again(call, recorded):
             old.copy_(new)
 
 
-class Graphs:
-    """Stands where vLLM's CUDAGraphWrapper does, and has the runner capture as it would."""
-
-    def __init__(self, runner, sizes):
-        self.graphs, self.replays, self.eager = {}, [], []  # each by its count of tokens
-        self._forward = runner.model.forward
-        runner.model.forward = self
-        config = runner.compilation_config
-        config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE  # the pieces only pad here
-        config.cudagraph_capture_sizes, config.max_cudagraph_capture_size = sizes, max(sizes)
-        groups = runner.kv_cache_config.kv_cache_groups
-        runner._check_and_update_cudagraph_mode([set() for _ in groups], groups)
-        self._capturing = True
-        for mode, batches in runner.cudagraph_dispatcher.get_capture_descs():
-            for batch in batches:
-                runner._warmup_and_capture(batch, mode, num_warmups=1)
-        self._capturing, self.eager = False, []
-
-    def __call__(self, **inputs):
-        context = get_forward_context()
-        if context.cudagraph_runtime_mode != CUDAGraphMode.FULL:
-            self.eager.append(len(inputs["positions"]))
-            return self._forward(**inputs)
-        tokens = context.batch_descriptor.num_tokens
-        if self._capturing:
-            self.graphs[tokens] = Graph(lambda: self._forward(**inputs))
-        else:
-            self.replays.append(tokens)
-        return self.graphs[tokens].replay()
+@contextmanager
+def emulated_graphs(sizes):
+    """Gives the options with which an engine captures its decode steps, in `capture_model`."""
+    platform, utilities = type(current_platform), "vllm.v1.worker.gpu.cudagraph_utils"
+    stream = nullcontext(SimpleNamespace(stream=None))
+    with ExitStack() as stack:
+        for each in (
+            patch.object(platform, "support_static_graph_mode", lambda *_: True),
+            patch.object(platform, "get_global_graph_pool", lambda *_: None),
+            patch(f"{utilities}.graph_capture", lambda *_: stream),
+            patch(f"{utilities}.capture_pool", lambda *_: nullcontext()),
+            patch("torch.cuda.CUDAGraph", Graph),
+            patch("torch.cuda.graph", Graph.recording),
+        ):
+            stack.enter_context(each)
+        compilation = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+        compilation["cudagraph_capture_sizes"] = sizes
+        yield {"enforce_eager": False, "compilation_config": compilation}

@@ -1,6 +1,7 @@
 """Installs vLLM's own wheel into the running environment, without its GPU libraries.
 
-The wheel is a CUDA build that pins torch, but its Python runs on a CPU build of torch too.
+The wheel is a CUDA build that pins torch, but its Python runs on a CPU build of torch too, with the
+plugin in `cpu_host`. An argument names another release, such as a bare `vllm` for the newest.
 """
 
 import re
@@ -9,7 +10,7 @@ import sys
 from importlib.metadata import requires
 from pathlib import Path
 
-VLLM = "vllm==0.33.0"
+VLLM = "vllm==0.36.0"
 BESIDE = ["torch==2.13.0", "triton>=3.6", "pytest"]
 GPU_ONLY = re.compile(
     "torch|PyNv|flashinfer|apache-tvm|tilelang|nvidia-|nvtx|fastsafetensors|instanttensor"
@@ -23,7 +24,9 @@ def install(*arguments):
 
 
 if __name__ == "__main__":
-    install("--no-deps", VLLM)
+    install("--no-deps", "--upgrade", *(sys.argv[1:] or [VLLM]))
     needs = [line for line in requires("vllm") if "extra ==" not in line]
     needs = [line for line in needs if not GPU_ONLY.match(line)]
-    install("--no-warn-conflicts", *BESIDE, *needs, "--editable", str(Path(__file__).parents[2]))
+    here = Path(__file__).parent
+    ours = "--editable", here.parents[1], "--editable", here / "cpu_host"
+    install("--no-warn-conflicts", *BESIDE, *needs, *ours)

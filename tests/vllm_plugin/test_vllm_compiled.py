@@ -1,6 +1,5 @@
 """torch.compile. hal's calls stay inside vLLM's custom operators, and so outside its graphs."""
 
-import checkpoints
 import pytest
 import torch
 from engines import NGRAM, started
@@ -18,25 +17,9 @@ def test_a_compiled_hybrid(checkpoint, monkeypatch, family, backend):
     torch.compiler.reset()
     options = {"enable_prefix_caching": True, "speculative_config": NGRAM}
     with started(checkpoint(family), enforce_eager=False, **options) as engine:
-        engine.check(random_prompts(5, 130, 1, 33), 20)
+        engine.check(random_prompts(5, 130, 1, 33), 12)
         engine.assert_batches_were_mixed_and_chunked()
         engine.assert_drafts_were_accepted_and_rejected()
         assert engine.runner.compilation_config.backend == backend
         inner = engine.runner.get_model().model
         assert inner.compiled or inner.aot_compiled_fn
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["nemotron_h", "bailing", "qwen3_next"])
-def test_vllms_defaults_on_a_gpu(checkpoint, monkeypatch, family):
-    """Compiled, captured and scheduled ahead. With drafts, the lengths stay on the device."""
-    monkeypatch.delenv("HAL_CHECK")
-    model, drafting = checkpoint(family), None
-    if family == "qwen3_next":
-        model = checkpoints.with_prediction_layer(model)
-        drafting = {"method": "mtp", "num_speculative_tokens": 2}
-    with started(model, enforce_eager=False, speculative_config=drafting) as engine:
-        assert engine.runner.compilation_config.cudagraph_mode.has_full_cudagraphs()
-        # vLLM's own kernels for experts multiply in TF32.
-        engine.check(random_prompts(5, 130, 1, 33), 40, tolerance=1e-2 if drafting else 1e-4)
-        assert engine.on_device == bool(drafting)

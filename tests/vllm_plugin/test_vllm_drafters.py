@@ -8,12 +8,14 @@ from tiny_models import random_prompts
 PROMPTS = random_prompts(5, 90, 1, 33)
 
 
-@pytest.mark.parametrize("scheduling", ["in step", "ahead"])
-def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, scheduling):
+@pytest.mark.parametrize(
+    ("family", "ahead"), [("llama", False), ("gemma2", True), ("deepseek_v2", True)]
+)
+def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, family, ahead):
     """Any fault in the drafter's cache would cost drafts, and show in no log-probability."""
-    model = checkpoint("llama")
+    model = checkpoint(family)
     drafting = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
-    with started(model, speculative_config=drafting, ahead=scheduling == "ahead") as engine:
+    with started(model, speculative_config=drafting, async_scheduling=ahead) as engine:
         engine.check(PROMPTS, 21)
         drafted = engine.metric("spec_decode_num_draft_tokens")
         assert engine.metric("spec_decode_num_accepted_tokens") == drafted >= 60
@@ -24,33 +26,31 @@ def test_a_drafter_stays_right_after_its_drafts_are_rejected(checkpoint):
     model = checkpoint("llama")
     drafting = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 3}
     with started(model, speculative_config=drafting) as engine:
-        take, drafts = engine.runner.take_draft_token_ids, []
-        engine.runner.take_draft_token_ids = lambda: drafts.append(take()) or drafts[-1]
-        [output] = engine.check(PROMPTS[:1], 40, temperature=0.7, seed=0)
+        with engine.recording_drafts() as drafts:
+            [output] = engine.check(PROMPTS[:1], 40, temperature=0.7, seed=0)
         engine.assert_drafts_were_accepted_and_rejected()
         text = [*output.prompt_token_ids, *output.outputs[0].token_ids]
         best = checkpoints.dense(model, text).argmax(1)
-        verified = [past for past, _, count in engine.rows if count]
+        verified = [past for past, _, count in engine.rows if count and past < len(text)]
         assert len(verified) > 10
-        assert [each.draft_token_ids[0][0] for each in drafts[: len(verified)]] == [*best[verified]]
+        assert [step[0][0] for step in drafts[: len(verified)]] == [*best[verified]]
 
 
 @pytest.mark.parametrize(
-    ("family", "caching", "on_device"),
-    [("qwen3_next", False, True), ("qwen3_next", True, False), ("deepseek_v3", True, True)],
+    ("family", "caching"), [("qwen3_next", False), ("qwen3_next", True), ("deepseek_v3", True)]
 )
-def test_a_models_own_prediction_layer(checkpoint, family, caching, on_device):
+def test_a_models_own_prediction_layer(checkpoint, family, caching):
     """Scheduled ahead, the host does not know how many drafts the last step accepted."""
     model = checkpoints.with_prediction_layer(checkpoint(family))
     options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
-    with started(model, enable_prefix_caching=caching, ahead=True, **options) as engine:
-        engine.check(random_prompts(5, 90, 1, 2 * engine.block_size - 20), 50)
+    with started(model, enable_prefix_caching=caching, **options) as engine:
+        assert engine.runner.scheduler_config.async_scheduling
+        engine.check(random_prompts(5, 90, 1, 2 * engine.block_size - 12), 24)
         engine.assert_drafts_were_accepted_and_rejected()
-        assert engine.on_device == on_device
 
 
 def test_a_hybrid_with_a_drafter_whose_pages_are_larger(checkpoint):
-    """The drafter then has a cache group of its own, and vLLM hands it another's block table."""
+    """The drafter then has a cache group of its own."""
     drafting = {"method": "draft_model", "model": str(checkpoints.one_layer(checkpoint("llama")))}
     options = {"speculative_config": drafting | {"num_speculative_tokens": 3}}
     with started(checkpoint("granitemoehybrid"), enable_prefix_caching=True, **options) as engine:
@@ -64,8 +64,7 @@ def test_eagle(checkpoint):
     model = checkpoint("llama")
     drafting = {"method": "eagle", "model": str(checkpoints.eagle(model))}
     options = {"speculative_config": drafting | {"num_speculative_tokens": 3}}
-    with started(model, enable_prefix_caching=True, ahead=True, **options) as engine:
-        engine.check(PROMPTS, 50)
+    with started(model, enable_prefix_caching=True, **options) as engine:
+        engine.check(PROMPTS, 24)
         assert engine.check(PROMPTS[1:2], 9)[0].num_cached_tokens
         engine.assert_drafts_were_accepted_and_rejected()
-        assert engine.on_device

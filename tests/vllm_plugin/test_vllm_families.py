@@ -22,6 +22,9 @@ FAMILIES = {
     "falcon_h1": {"causal_conv": 2, "mamba2": 2, "attention": 2},
     "bailing": {"linear_attention": 2, "latent_attention": 1},
     "qwen3_next": {"causal_conv": 1, "gated_delta": 1, "attention": 1},
+    "qwen3_5_text": {"causal_conv": 1, "gated_delta": 1, "attention": 1},
+    "kimi_linear": {"causal_conv": 1, "gated_delta": 1, "latent_attention": 1},
+    "lfm2": {"causal_conv": 1, "attention": 1},
 }
 
 

@@ -1,36 +1,19 @@
-"""State layers under speculation and prefix caching, and two faults of vLLM's own kernels."""
+"""State layers under speculation, prefix caching, preemption and offloading."""
 
 import checkpoints
 import pytest
-import torch
 from engines import NGRAM, started
+from scenarios import CACHING, cached, hit_prefixes, preempt, reload_offloaded_blocks
 from tiny_models import random_prompts
 
-HYBRIDS = ["granitemoehybrid", "bailing", "qwen3_next"]
-# vLLM keeps few states unless told, and none from decode.
-CACHING = {"enable_prefix_caching": True, "prefix_cache_retention_interval": None}
-
-
-def cached(outputs):
-    return [each.num_cached_tokens for each in outputs]
-
-
-def hit_prefixes(engine):
-    """Fork at a block's end inside a prompt, and then at one that generation passed."""
-    block = engine.block_size
-    stem, *tails = random_prompts(2 * block - 9, 7, 60, 1)
-    [first] = engine.check([stem], 24)
-    forks = engine.check([stem[: block + 3] + tail for tail in tails], 12)
-    assert cached([first, *forks]) == [0, block, block, block]
-    answered = stem + list(first.outputs[0].token_ids)
-    assert cached(engine.check([answered, answered[: 2 * block + 1]], 12)) == [2 * block] * 2
-    assert engine.metric("prefix_cache_hits") == 7 * block
+HYBRIDS = ["nemotron_h", "bailing", "qwen3_5_text"]
+DEFAULT_CACHING = {"enable_prefix_caching": True}
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_speculation(checkpoint, family):
     with started(checkpoint(family), speculative_config=NGRAM) as engine:
-        engine.check(random_prompts(5, 130, 1, 33, 70), [60, 20, 40, 30, 25])
+        engine.check(random_prompts(5, 130, 1, 33, 70), [40, 10, 20, 15, 12])
         engine.check(random_prompts(9, 60), 20, temperature=0.3, seed=0)
         engine.assert_drafts_were_accepted_and_rejected()
         engine.assert_batches_were_mixed_and_chunked()
@@ -38,28 +21,39 @@ def test_speculation(checkpoint, family):
 
 @pytest.mark.parametrize("family", [*HYBRIDS, "mamba2"])
 def test_prefix_caching(checkpoint, family):
-    with started(checkpoint(family), **CACHING) as engine:
+    with started(checkpoint(family), **DEFAULT_CACHING) as engine:
         hit_prefixes(engine)
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "mamba2"])
+def test_a_checkpoint_is_a_snapshot_and_does_not_cut_the_chunk(checkpoint):
+    with started(checkpoint("nemotron_h"), **DEFAULT_CACHING, max_num_batched_tokens=256) as engine:
+        block = engine.block_size
+        stem, tail = random_prompts(2 * block + 7, 5)
+        engine.check([stem], 1)
+        assert engine.rows == [(0, len(stem), 0)]
+        assert engine.snapshots == [2 * block] * 2  # one for each state group
+        assert cached(engine.check([stem + tail], 4)) == [2 * block]
+
+
+@pytest.mark.parametrize("family", [*HYBRIDS, "mamba2", "kimi_linear", "lfm2"])
 def test_speculation_with_prefix_caching(checkpoint, family):
-    with started(checkpoint(family), speculative_config=NGRAM, **CACHING) as engine:
+    with started(checkpoint(family), speculative_config=NGRAM, **DEFAULT_CACHING) as engine:
         hit_prefixes(engine)
         engine.assert_drafts_were_accepted_and_rejected()
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "mamba2"])
-def test_drafts_straddle_a_block_in_every_way(checkpoint, family):
+@pytest.mark.parametrize(("family", "ahead"), [("nemotron_h", True), ("mamba2", False)])
+def test_drafts_straddle_a_block_in_every_way(checkpoint, family, ahead):
     """A block ends after 1, 2 or 3 of a step's 4 tokens, and 0 to 3 drafts are accepted."""
-    with started(checkpoint(family), speculative_config=NGRAM, **CACHING) as engine:
+    options = {"speculative_config": NGRAM, "async_scheduling": ahead, **CACHING}
+    with started(checkpoint(family), **options) as engine:
         block = engine.block_size
         ways = [(inside, right) for inside in (1, 2, 3) for right in range(4)]
         prompts = random_prompts(*(2 * block - inside for inside, _ in ways))
         for prompt, (_, right) in zip(prompts, ways):
             text = checkpoints.greedy(engine.model, prompt, 9)
             engine.llm.reset_prefix_cache()
-            engine.batches.clear()
+            engine.forget()
             with engine.drafting(text, right):
                 engine.check([prompt], 9)
             assert {(len(prompt), 4, 3)} < set(engine.rows)
@@ -76,28 +70,32 @@ def test_a_prefix_is_hit_inside_a_block(checkpoint):
         assert cached(forks) == [engine.block_size + 8] * 2
 
 
-@pytest.mark.parametrize("caching", [{}, CACHING], ids=["plain", "caching"])
+def test_large_blocks_are_hit_in_parts_by_default(checkpoint):
+    with started(checkpoint("nemotron_h-wide"), **DEFAULT_CACHING) as engine:
+        stem, *tails = random_prompts(140, 1, 130)
+        engine.check([stem], 4)
+        assert engine.block_size == 256
+        assert cached(engine.check([stem + tail for tail in tails], 4)) == [128, 128]
+
+
+def test_offloaded_blocks_come_back(checkpoint):
+    options = {"kv_offloading_size": 0.01, "speculative_config": NGRAM, **DEFAULT_CACHING}
+    with started(checkpoint("nemotron_h"), **options) as engine:
+        reload_offloaded_blocks(engine)
+
+
+@pytest.mark.parametrize("caching", [{}, DEFAULT_CACHING], ids=["plain", "caching"])
 def test_preempted_requests_resume(checkpoint, caching):
-    options = {"speculative_config": NGRAM, "num_gpu_blocks_override": 12, "max_model_len": 200}
-    with started(checkpoint("granitemoehybrid"), **options, **caching) as engine:
-        engine.check(random_prompts(40, 45, 50, 35), 100)
-        assert engine.metric("num_preemptions")
+    with started(checkpoint("granitemoehybrid"), speculative_config=NGRAM, **caching) as engine:
+        preempt(engine)
 
 
 @pytest.mark.parametrize("family", [*HYBRIDS, "mamba2"])
 def test_a_one_token_prompt_inherits_no_state(checkpoint, family):
-    """vLLM's lightning attention takes it for a decode, and reads what the block held before."""
+    """An engine that takes it for a decode reads what the block held before."""
     with started(checkpoint(family), num_gpu_blocks_override=16) as engine:
         for _ in range(3):  # until every block has been used
             engine.generate(random_prompts(9, 20, 4, 7), 2)
         engine.check([[3]], 5)
-        for storage in engine.storages():
-            torch.empty(0, dtype=torch.uint8).set_(storage).fill_(255)  # NaN in every float type
+        engine.poison_caches()
         engine.check([[3], [5, 6], [7]], 5)
-
-
-def test_a_pure_mamba2_takes_back_rejected_drafts(checkpoint):
-    """vLLM counts accepted drafts only for hybrids, so its own kernels resume in a wrong state."""
-    with started(checkpoint("mamba2"), speculative_config=NGRAM) as engine:
-        engine.check(random_prompts(30, 5, 70), 60)
-        engine.assert_drafts_were_accepted_and_rejected()

@@ -13,6 +13,13 @@ from tiny_models import write_config
 import hal
 import hal.engines.vllm as plugin
 
+NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+FILES = {
+    "kv_connector": "OffloadingConnector",
+    "kv_role": "kv_both",
+    "kv_connector_extra_config": {"spec_name": "FSOffloadingSpec"},
+}
+
 
 def run(script, **changes):
     env = {name: value for name, value in (os.environ | changes).items() if value is not None}
@@ -23,7 +30,7 @@ def run(script, **changes):
 
 def test_without_the_setting_vllm_is_as_it_was():
     script = """
-import json, os, sys
+import json, sys
 from vllm.platforms import builtin_platform_plugins
 builtin_platform_plugins.update(cuda=lambda: None, rocm=lambda: None)
 from vllm.platforms import current_platform
@@ -31,12 +38,11 @@ from vllm.plugins import load_general_plugins
 from vllm.model_executor.custom_op import op_registry_oot
 load_general_plugins()
 ours = [name for name in sys.modules if name.startswith(("hal.engines.vllm", "hal_drivers"))]
-runner = os.environ.get("VLLM_USE_V2_MODEL_RUNNER")
-print(json.dumps([type(current_platform).__module__, ours, list(op_registry_oot), runner]))
+print(json.dumps([type(current_platform).__module__, ours, list(op_registry_oot)]))
 """
-    platform, *rest = json.loads(run(script, HAL_VLLM=None, VLLM_USE_V2_MODEL_RUNNER=None))
+    platform, *rest = json.loads(run(script, HAL_VLLM=None))
     assert platform.startswith("vllm.platforms.")
-    assert rest == [["hal.engines.vllm"], [], None]
+    assert rest == [["hal.engines.vllm"], []]
 
 
 def test_on_a_gpu_it_extends_vllms_cuda_platform():
@@ -55,14 +61,14 @@ print(json.dumps([platform.is_cuda(), backend, platform.worker]))
 """
     is_cuda, *names = json.loads(run(script, HAL_DRIVER=None))
     assert is_cuda
-    assert [resolve_name(name).__name__ for name in names] == ["PagedBackend", "GpuWorker"]
+    assert [resolve_name(name).__name__ for name in names] == ["PagedBackend", "HalWorker"]
 
 
-@pytest.mark.parametrize("other", ["0.32.1", "0.34.0", "0.330.0", "1.33.0"])
+@pytest.mark.parametrize("other", ["0.33.0", "0.35.1", "0.360.0", "1.36.0"])
 def test_another_version_is_refused(monkeypatch, other):
     monkeypatch.setattr(plugin, "version", lambda name: other)
     assert plugin.find_platform() is None
-    with pytest.raises(hal.HalError, match=rf"needs vLLM 0\.33, and {other} is installed"):
+    with pytest.raises(hal.HalError, match=f"needs vLLM {plugin.SERIES}, and {other} is"):
         plugin.start()
     monkeypatch.delenv("HAL_VLLM")
     plugin.start()
@@ -99,15 +105,12 @@ def assert_refused(model, reason, **options):
         ("llama", {"attention_backend": "TRITON_ATTN"}, "a choice of attention backend"),
         ("llama", {"worker_cls": "vllm.v1.worker.gpu_worker.Worker"}, "its own worker"),
         ("llama", {"kv_cache_dtype": "int8_per_token_head"}, "kv_cache_dtype=int8_per_token_head"),
-        ("llama", {"kv_offloading_size": 1}, "KV connectors and offloading"),
+        ("llama", {"kv_transfer_config": NIXL}, "connector NixlConnector: it would hand blocks"),
+        ("llama", {"kv_transfer_config": FILES}, "OffloadingConnector with FSOffloadingSpec"),
+        ("llama", {"kv_offloading_size": 1, "kv_offloading_backend": "lmcache"}, "lmcache"),
+        ("nemotron_h", {"use_replayssm": True}, "a ring of their own"),
         ("llama", {"kv_sharing_fast_prefill": True}, "kv_sharing_fast_prefill"),
-        ("llama", {"quantization": "fp8", "dtype": "bfloat16"}, "weights on a CPU"),
         ("llama", {"hf_overrides": {"is_causal": False}}, "encoder_only attention"),
-        (
-            "llama",
-            {"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 2}},
-            "ngram_gpu on a CPU",
-        ),
         ("deepseek_v3", {"kv_cache_dtype": "fp8"}, "an fp8 cache for MLA"),
         ("deepseek_v3", {"enable_lora": True}, "LoRA with MLA"),
         ("bailing", {"dtype": "float16"}, "lightning attention in float16"),
@@ -122,7 +125,7 @@ def assert_refused(model, reason, **options):
                 "enable_prefix_caching": True,
                 "speculative_config": {"method": "ngram", "num_speculative_tokens": 16},
             },
-            "16 drafts with prefix caching in blocks of 16 tokens",
+            "16 drafts with prefix caching in units of 16 tokens",
         ),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
@@ -131,13 +134,9 @@ def test_an_option_is_refused_with_its_reason(checkpoint, family, options, reaso
     assert_refused(checkpoint(family), reason, **options)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [("VLLM_USE_V2_MODEL_RUNNER", "V2 model runner"), ("VLLM_BATCH_INVARIANT", "its rounding")],
-)
-def test_a_variable_is_refused_with_its_reason(checkpoint, monkeypatch, name, reason):
-    monkeypatch.setenv(name, "1")
-    assert_refused(checkpoint("llama"), reason)
+def test_batch_invariance_is_refused(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert_refused(checkpoint("llama"), "its rounding")
 
 
 @pytest.mark.parametrize(

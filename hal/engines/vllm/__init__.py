@@ -12,7 +12,7 @@ from hal import HalError
 __all__: list[str] = []
 
 SETTING = "HAL_VLLM"
-SERIES = "0.33"
+SERIES = "0.36"
 
 
 def enabled() -> bool:
@@ -23,14 +23,9 @@ def find_platform() -> str | None:
     """The platform for vLLM to use. vLLM swallows errors here, so refusing is left to `start`."""
     if not enabled() or _other_version():
         return None
-    from vllm.platforms import builtin_platform_plugins
+    from vllm.platforms import builtin_platform_plugins as probes
 
-    found = {name for name, probe in builtin_platform_plugins.items() if probe()}
-    if os.environ.get("HAL_DRIVER") == "cpu":
-        found = {"cpu"}
-    if found & {"cuda", "rocm"}:
-        return f"{__name__}.gpu.GpuPlatform"
-    return None if found - {"cpu"} else f"{__name__}.cpu.platform.CpuPlatform"
+    return f"{__name__}.gpu.GpuPlatform" if probes["cuda"]() or probes["rocm"]() else None
 
 
 def start() -> None:
@@ -41,7 +36,6 @@ def start() -> None:
         return
     if other := _other_version():
         raise HalError(f"{SETTING}=1 needs vLLM {SERIES}, and {other} is installed")
-    os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0")
 
     from vllm.platforms import current_platform
 
@@ -50,8 +44,7 @@ def start() -> None:
     if not isinstance(current_platform, HalPlatform):
         raise HalError(
             f"{SETTING}=1, and vLLM chose {type(current_platform).__name__} instead of hal. The "
-            "plugin runs on CUDA, ROCm and CPUs, with VLLM_TARGET_DEVICE not set to cpu, and "
-            f"{SETTING} must be set before vLLM is imported"
+            f"plugin runs on CUDA and ROCm, and {SETTING} must be set before vLLM is imported"
         )
 
 

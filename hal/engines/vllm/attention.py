@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, MLAAttentionImpl
 
 import hal
 from hal.engines.vllm.backend import Backend, Planned
+from hal.engines.vllm.overrides import extends_vllm
 from hal.engines.vllm.refusals import refusal
 
 
@@ -17,6 +19,7 @@ def _refuse_options(kind: str, **options: Any) -> None:
         raise refusal(f"{kind} with {', '.join(given)}")
 
 
+@extends_vllm
 class PagedImpl(AttentionImpl):
     def __init__(
         self,
@@ -45,7 +48,10 @@ class PagedImpl(AttentionImpl):
 
     def spec(self, layer: Any) -> hal.Spec:
         return hal.Attention(
-            *(self.num_heads, self.num_kv_heads, self.head_size, layer.head_size_v),
+            heads=self.num_heads,
+            kv_heads=self.num_kv_heads,
+            head_dim=self.head_size,
+            value_dim=layer.head_size_v,
             scale=self.scale,
             window=self.window,
             soft_cap=self.soft_cap,
@@ -58,6 +64,7 @@ class PagedImpl(AttentionImpl):
         cache = (cache.view(self.fp8) if self.fp8 else cache).transpose(1, 2)
         return {"k": cache[..., : self.head_size], "v": cache[..., self.head_size :]}
 
+    @override
     def forward(
         self,
         layer: Any,
@@ -79,7 +86,10 @@ class PagedImpl(AttentionImpl):
         elif key is None:
             raise refusal(f"layer {layer.layer_name!r}, whose model writes the cache itself")
         return attn_metadata.step.attention(
-            *(layer.layer_name, query, key, value),
+            layer.layer_name,
+            query,
+            key,
+            value,
             sinks=self.sinks,
             k_scale=layer._k_scale if self.fp8 else None,
             v_scale=layer._v_scale if self.fp8 else None,
@@ -87,10 +97,13 @@ class PagedImpl(AttentionImpl):
         )
 
 
+class LatentLayer:
+    """Marks a model's own MLA layer whose subclass calls `LatentImpl.attend` itself."""
+
+
+@extends_vllm
 class LatentImpl(MLAAttentionImpl):
     """vLLM takes every row for a prefill, and hal then absorbs the weights for the short ones."""
-
-    shares = None
 
     def __init__(
         self,
@@ -125,9 +138,11 @@ class LatentImpl(MLAAttentionImpl):
         """Views of vLLM's [pages, page_size, latent + rope]."""
         return {"latent": cache[..., : self.latent], "rope": cache[..., self.latent :]}
 
+    @override
     def do_kv_cache_update(self, *arguments: Any) -> None:
         """hal writes the cache in the call that attends."""
 
+    @override
     def forward_mha(
         self,
         q: Tensor,
@@ -139,10 +154,20 @@ class LatentImpl(MLAAttentionImpl):
         output: Tensor,
         output_scale: Tensor | None = None,  # for a fusion that is declined below
     ) -> None:
-        layer = self.layer
-        attn_metadata.step.latent_attention(
-            *(layer.layer_name, q[..., : self.nope], q[..., self.nope :]),
-            *(kv_c_normed, k_pe[:, 0], layer.W_UK_T, layer.W_UV.mT),
+        self.attend(attn_metadata.step, q, kv_c_normed, k_pe, output)
+
+    def attend(
+        self, step: hal.Step, q: Tensor, latent: Tensor, k_rope: Tensor, output: Tensor
+    ) -> None:
+        """q [T, H, nope + rope], latent [T, L] and k_rope [T, 1, rope] give output [T, H * Dv]."""
+        step.latent_attention(
+            self.layer.layer_name,
+            q_nope=q[..., : self.nope],
+            q_rope=q[..., self.nope :],
+            latent=latent,
+            k_rope=k_rope[:, 0],
+            w_uk=self.layer.W_UK_T,
+            w_uv=self.layer.W_UV.mT,
             expand=self._expand,
             out=output.unflatten(1, (self.num_heads, self.value)),
         )
@@ -151,9 +176,11 @@ class LatentImpl(MLAAttentionImpl):
         both = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1))
         return both[..., : self.nope], both[..., self.nope :]
 
+    @override
     def forward_mqa(self, *arguments: Any) -> None:
         raise refusal("a model that calls MLA's decode kernel itself")
 
+    @override
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
 
@@ -169,17 +196,22 @@ class NoPrefillBackend:
         return "CUSTOM"
 
 
+@extends_vllm
 class PagedBackend(Backend):
     @staticmethod
+    @override
     def get_impl_cls() -> type[PagedImpl]:
         return PagedImpl
 
 
+@extends_vllm
 class LatentBackend(Backend):
     @staticmethod
+    @override
     def get_impl_cls() -> type[LatentImpl]:
         return LatentImpl
 
     @classmethod
+    @override
     def is_mla(cls) -> bool:
         return True

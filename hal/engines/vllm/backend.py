@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from typing_extensions import override
 from vllm.forward_context import get_forward_context
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 from vllm.v1.attention.backends.linear_attn import LinearAttentionMetadata
 
 import hal
+from hal.engines.vllm.overrides import extends_vllm
 
 
 class Planned(LinearAttentionMetadata):
@@ -17,7 +19,15 @@ class Planned(LinearAttentionMetadata):
     """
 
     def __init__(self, step: hal.Step, tokens: int) -> None:
-        super().__init__(0, tokens, 0, 0, None, None, None)
+        super().__init__(
+            num_prefills=0,
+            num_prefill_tokens=tokens,
+            num_decodes=0,
+            num_decode_tokens=0,
+            query_start_loc=None,
+            seq_lens=None,
+            state_indices_tensor=None,
+        )
         self.step, self.num_actual_tokens = step, tokens
 
 
@@ -27,36 +37,37 @@ def current_step(layer: str) -> hal.Step | None:
     return None if metadata is None else metadata[layer].step
 
 
+@extends_vllm
 class Builder(AttentionMetadataBuilder):
-    """Passes vLLM's description of a batch on: the runner plans one step for all cache groups."""
+    """vLLM asks a builder only for a draft model's own passes. The model state plans the rest."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        # Short rows come first, so that no kernel has to gather its rows.
-        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
+        self._layer = self.vllm_config.compilation_config.static_forward_context[
+            self.layer_names[0]
+        ]
 
+    @classmethod
+    @override
+    def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> Any:
+        """The model state lowers this where a kernel cannot be captured."""
+        return AttentionCGSupport.UNIFORM_BATCH
+
+    @override
     def build(
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> Any:
-        return common_attn_metadata
+    ) -> Planned:
+        planned: Planned = self._layer.impl.drafter.plan_pass(common_attn_metadata)
+        return planned
 
 
 class Backend(AttentionBackend):
     @staticmethod
+    @override
     def get_name() -> str:
         return "CUSTOM"  # vLLM looks the name up in an enum, and keeps this one for plugins
 
     @staticmethod
+    @override
     def get_builder_cls() -> type[Builder]:
         return Builder
-
-
-class Capturable(Backend):
-    """What the runner reports in place of the layers' backends, if its kernels can be captured."""
-
-    class Builder(Builder):
-        _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
-
-    @staticmethod
-    def get_builder_cls() -> "type[Capturable.Builder]":
-        return Capturable.Builder

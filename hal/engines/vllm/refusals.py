@@ -7,10 +7,17 @@ from hal import HalError
 
 CACHE_FUSIONS = ("fuse_rope_kvcache", "fuse_rope_kvcache_cat_mla", "fuse_qk_norm_rope_kvcache")
 CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2")
-DRAFTERS = ("ngram", "ngram_gpu", "suffix", "custom_class", "draft_model", "eagle", "eagle3", "mtp")
+# By the package of their speculator in vLLM. `mtp` and `eagle` have others for some models.
+DRAFTERS = ("ngram", "suffix", "standalone_ar", "eagle", "mtp")
+SPECULATORS = "vllm.v1.worker.gpu.spec_decode."
+# hal's takes the place of these. The last adds only a decode path that is off by default.
+MODEL_STATES = ("DefaultModelState", "MambaHybridModelState", "KimiK3ModelState")
 
 # Of what a layer asks of its backend, hal serves these fields. Any other that is set is refused.
-_SERVED = {"head_size", "dtype", "block_size", "use_mla", "has_sink", "has_sliding_window"}
+_SERVED = {
+    *("head_size", "dtype", "block_size", "use_mla", "has_sink", "has_sliding_window"),
+    "use_kv_connector",  # checked with the options
+}
 _ASKED = {
     "use_sparse": "sparse attention",
     "use_mm_prefix": "attention in both directions inside an image",
@@ -34,15 +41,15 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
 
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     attention, drafting = config.attention_config, config.speculative_config
-    if config.use_v2_model_runner:
-        yield "the V2 model runner (VLLM_USE_V2_MODEL_RUNNER=1, HiSparse or watermarking)"
     if parallel.worker_cls not in ("auto", worker):
         yield f"worker_cls={parallel.worker_cls}: it needs its own worker"
     if not isinstance(config.additional_config, dict):
         yield "an additional_config that is not a dict: it marks compiled graphs there"
     if attention.backend or attention.backend_per_kind or attention.mla_prefill_backend:
         yield "a choice of attention backend: it is the backend"
-    if config.mamba_config.backend.name == "FLASHINFER":
+    if attention.hisparse_config is not None:
+        yield "HiSparse: it keeps all of a sequence's keys on the device"
+    if "FLASHINFER" in (config.mamba_config.backend.name, config.mamba_config.prefill_backend.name):
         yield "a choice of Mamba backend: it is the backend"
     if config.mamba_config.enable_stochastic_rounding:
         yield "stochastic rounding of states"
@@ -54,8 +61,13 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
         yield "context parallelism: it needs all of a sequence's keys on one rank"
     if parallel.use_ubatching:
         yield "micro-batching (enable_dbo or ubatch_size)"
-    if config.kv_transfer_config is not None or cache.kv_offloading_size:
-        yield "KV connectors and offloading: they do not know its slots"
+    if connector := _unserved_connector(config):
+        yield (
+            f"the KV connector {connector}: it would hand blocks to an engine or a store without "
+            "checking that the other side lays them out as hal does here. kv_offloading_size works"
+        )
+    if cache.mamba_ssm_cache_dtype in ("int8", "fp8"):
+        yield f"mamba_ssm_cache_dtype={cache.mamba_ssm_cache_dtype}: its states have 16 or 32 bits"
     if cache.use_replayssm:
         yield "use_replayssm: its slots have a ring of their own"
     if cache.kv_sharing_fast_prefill:
@@ -67,14 +79,49 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
     for name in CACHE_FUSIONS:
         if getattr(config.compilation_config.pass_config, name):
             yield f"{name}: it writes the cache itself"
-    if drafting is not None and drafting.method not in DRAFTERS:
-        yield f"speculation by {drafting.method!r}: it serves {', '.join(DRAFTERS)}"
-    if drafting is not None and drafting.parallel_drafting:
-        yield "parallel_drafting"
+    if drafting is not None:
+        yield from _unserved_drafting(drafting)
     if model is not None and model.enable_sleep_mode:
         yield "sleep mode, which would discard its buffers"
     if model is not None and model.use_mla and config.lora_config is not None:
         yield "LoRA with MLA: an adapter on kv_b_proj would be skipped"
+
+
+def _unserved_connector(config: Any) -> str | None:
+    """Offloading to this engine's own host memory copies a block's bytes, which hal allows."""
+    cache, transfer = config.cache_config, config.kv_transfer_config
+    if cache.kv_offloading_size is not None and cache.kv_offloading_backend != "native":
+        return str(cache.kv_offloading_backend)
+    if transfer is None:
+        return None
+    if transfer.kv_connector not in (None, "OffloadingConnector"):
+        return str(transfer.kv_connector)
+    store = transfer.kv_connector_extra_config.get("spec_name", "CPUOffloadingSpec")
+    return None if store == "CPUOffloadingSpec" else f"OffloadingConnector with {store}"
+
+
+def _unserved_drafting(drafting: Any) -> Iterator[str]:
+    speculator = drafting.speculator_config.speculator_class or drafting.method
+    if speculator.removeprefix(SPECULATORS).partition(".")[0] not in DRAFTERS:
+        yield (
+            f"speculation by {speculator.rpartition('.')[2]}: it serves ngram, ngram_gpu, suffix, "
+            "draft_model, eagle, eagle3 and mtp with one module"
+        )
+    if drafting.attention_backend is not None:
+        yield "a choice of the drafter's attention backend: it is the backend"
+    if drafting.enable_adaptive_verification:
+        yield "enable_adaptive_verification: it plans with each row's count of tokens on the host"
+    for name in "parallel_drafting", "prefill_context_kv_only":
+        if getattr(drafting, name):
+            yield name
+
+
+def check_model_state(state: Any) -> None:
+    """`state` is the one that vLLM chose for the model."""
+    if (name := type(state).__name__) not in MODEL_STATES:
+        raise refusal(f"a model that needs {name}")
+    if name == "KimiK3ModelState" and state.language_model.specialized_decode is not None:
+        raise refusal("decode_backend=latency_specialized, which reads the caches itself")
 
 
 def check_attention(selected: Any, asked: Any) -> None:
@@ -95,31 +142,3 @@ def check_attention(selected: Any, asked: Any) -> None:
 
 def _cache_dtype(name: str) -> str:
     return f"kv_cache_dtype={name}: it serves {', '.join(CACHE_DTYPES)}"
-
-
-def served_layers(config: Any) -> dict[str, Any]:
-    """This rank's layers that keep a cache. Refuses the model unless hal runs them all."""
-    from vllm.model_executor.layers.attention import Attention, MLAAttention
-    from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
-
-    from hal.engines.vllm.attention import LatentBackend, PagedBackend
-    from hal.engines.vllm.state import StateLayer
-
-    # A subclass of a layer or of a backend changes the mask or the cache, so types must be exact.
-    paged = {Attention: PagedBackend, MLAAttention: LatentBackend}
-    layers = {
-        name: layer
-        for name, layer in config.compilation_config.static_forward_context.items()
-        if isinstance(layer, AttentionLayerBase)
-    }
-    for name, layer in layers.items():
-        kind = type(layer)
-        if kind not in paged and not isinstance(layer, StateLayer):
-            raise refusal(f"layer {name!r}, which is a {kind.__name__}")
-        if kind not in paged and layer.is_draft_layer:
-            raise refusal(f"layer {name!r}: vLLM never takes back a draft model's recurrent state")
-        if kind in paged and (backend := layer.get_attn_backend()) is not paged[kind]:
-            raise refusal(f"layer {name!r}, which needs {backend.__name__}")
-    if not layers:
-        raise refusal("a model without attention or state layers")
-    return layers

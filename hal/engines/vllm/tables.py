@@ -1,91 +1,82 @@
-"""vLLM's block tables, as the pages and slots of a hal batch.
+"""vLLM's block tables, as the pages and slots of a hal batch. They never leave the device."""
 
-Without prefix caching a request has one state block. With it, the state after n tokens lives in
-column (n - 1) // block_size, and a full block is what a later request forks from. So a step reads
-the column of `past`, writes the column of its end, and nothing is remembered between steps.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from vllm.utils.torch_utils import async_tensor_h2d
 
 import hal
 from hal.engines.vllm.refusals import refusal
 from hal.engines.vllm.state import StateLayer
-
-Ints = NDArray[np.integer]
-
-
-class StateGroup(NamedTuple):
-    layers: list[StateLayer]
-    block_size: int | None  # None without prefix caching
-
-    def blocks(self, table: Ints, lengths: Ints) -> Ints:
-        """The block of each row that holds its state after so many tokens."""
-        columns = 0 if self.block_size is None else (lengths - 1).clip(0) // self.block_size
-        return np.asarray(table[np.arange(len(table)), columns])
+from hal.engines.vllm.state_blocks import StateBlocks
 
 
 class Tables:
-    def __init__(self, groups: list[Any], layers: dict[str, Any], config: Any) -> None:
+    def __init__(
+        self,
+        groups: Sequence[Any],
+        layers: Mapping[str, Any],
+        tables: Sequence[Tensor],
+        config: Any,
+    ) -> None:
+        """`tables` are the buffers, one for each group, that vLLM gathers a batch's rows into."""
+        self._speculates = config.num_speculative_tokens > 0
         self._paged: list[int] = []
-        self._states: dict[int, StateGroup] = {}
-        self._copies: list[tuple[StateGroup, Ints]] = []
-        caching, drafts = config.cache_config.mamba_cache_mode, config.num_speculative_tokens
+        self._states: dict[int, list[StateLayer]] = {}
         for index, group in enumerate(groups):
-            own = [layers[name] for name in group.layer_names if not layers[name].is_draft_layer]
+            own = [layers[name] for name in group.layer_names if name in layers]
             if own and isinstance(own[0], StateLayer):
-                size = group.kv_cache_spec.block_size if caching == "align" else None
-                if size is not None and drafts >= size:
-                    raise refusal(f"{drafts} drafts with prefix caching in blocks of {size} tokens")
-                self._states[index] = StateGroup(own, size)
+                self._states[index] = own
             elif own:
                 self._paged.append(index)
-        self.groups = [str(index) for index in (*self._paged, *self._states)]
+        self._blocks = None  # without prefix caching, a request keeps one block for its state
+        if self._states and config.cache_config.enable_prefix_caching:
+            (size,) = {groups[index].block_size for index in self._states}
+            unit = min(size, config.cache_config.prefix_match_unit or size)
+            if (drafts := config.num_speculative_tokens) >= unit:
+                raise refusal(f"{drafts} drafts with prefix caching in units of {unit} tokens")
+            own_tables = [tables[index] for index in self._states]
+            self._blocks = StateBlocks(own_tables, list(self._states.values()), size)
+        self._drafting_rows = 0  # of the last step, if any of them had drafts
 
-    def on_host(self, tables: Any, past: Ints, new: Ints, drafts: Ints) -> hal.Batch:
-        """From the host's copy of the tables, every entry of which hal checks."""
-        rows, ends = len(new), past + new
-        pages = {str(index): tables[index].get_numpy_array()[:rows] for index in self._paged}
-        slots, sources, self._copies = {}, {}, []
-        for index, group in self._states.items():
-            table = tables[index].get_numpy_array()[:rows]
-            own = slots[str(index)] = group.blocks(table, ends)
-            sources[str(index)] = np.where(past > 0, group.blocks(table, past), own)
-            kept = group.blocks(table, ends - drafts)
-            if (straddles := kept != own).any():
-                self._copies.append((group, np.stack([own, kept])[:, straddles]))
+    def describe(self, scheduled: Any, tables: Sequence[Tensor], computed: Tensor) -> hal.Batch:
+        """From vLLM's InputBatch, its tables, and each request's count of computed tokens."""
+        rows, drafts = scheduled.num_reqs, scheduled.num_draft_tokens_per_req
+        # The host counts drafts as accepted until it hears otherwise, and a prompt has none.
+        past = most = scheduled.num_computed_tokens_np
+        known = None
+        if self._speculates and not scheduled.is_prefilling_np.all():
+            past = computed.index_select(0, scheduled.idx_mapping)
+            known = np.where(scheduled.is_prefilling_np, most, -1)
+
+        names = [str(index) for index in self._states]
+        slots: Sequence[Tensor]
+        sources: Sequence[Tensor] = ()
+        if self._blocks is None:
+            slots = [tables[index][:rows, 0] for index in self._states]
+        else:
+            slots, sources = self._blocks.find(scheduled)
+            self._drafting_rows = rows if scheduled.num_draft_tokens else 0
+        snapshots = {
+            str(index): [(row, most[row] + at, block) for row, (at, block) in saved.items()]
+            for index, saved in (scheduled.mamba_prefill_checkpoints or {}).items()
+            if index in self._states
+        }
         return hal.Batch(
-            past, new, pages or None, slots or None, drafts=drafts, sources=sources or None
+            past,
+            scheduled.num_scheduled_tokens,
+            {str(index): tables[index][:rows] for index in self._paged},
+            dict(zip(names, slots)),
+            drafts=drafts,
+            sources=dict(zip(names, sources)),
+            snapshots=snapshots,
+            max_past=int(most.max()),
+            known_past=known,
         )
 
-    def on_device(self, tables: Any, past: Tensor, most: int, new: Ints, drafts: Ints) -> hal.Batch:
-        """For a `past` that the host knows only to be at most `most`. No state changes block."""
-        found = {i: tables[i].get_device_tensor(len(new)) for i in (*self._paged, *self._states)}
-        pages = {str(index): found[index] for index in self._paged}
-        slots = {str(index): found[index][:, 0] for index in self._states}
-        return hal.Batch(past, new, pages or None, slots or None, drafts=drafts, max_past=most)
-
-    def finish(self, device: torch.device) -> None:
-        """After a step whose drafts straddle two blocks, copy the slot into the earlier one.
-
-        A slot can give any length among its drafts. So the next step finds its `past` in either
-        column, and if the earlier block fills up, a later request can fork from its end.
-        """
-        for group, pairs in self._copies:
-            source, target = async_tensor_h2d(pairs.astype(np.int64), device=device)
-            for layer in group.layers:
-                layer.kv_cache[0][target] = layer.kv_cache[0][source]
-        self._copies = []
-
-
-def drafter_batch(common: Any) -> hal.Batch:
-    """One pass of a draft model, from the description that vLLM keeps on the device."""
-    starts = common.query_start_loc
-    past = common.seq_lens - (starts[1:] - starts[:-1])
-    new = np.diff(common.query_start_loc_cpu.numpy())
-    return hal.Batch(past, new, common.block_table_tensor, max_past=common.max_seq_len)
+    def keep_block_ends(self) -> None:
+        """Call it after each step."""
+        if self._blocks is not None and self._drafting_rows:
+            self._blocks.copy_back(self._drafting_rows)
+            self._drafting_rows = 0

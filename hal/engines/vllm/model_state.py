@@ -1,0 +1,155 @@
+"""vLLM's model state, planning one hal step for each forward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+from vllm.config import CUDAGraphMode
+from vllm.logger import init_logger
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+
+import hal
+from hal.engines.vllm.backend import Planned
+from hal.engines.vllm.drafter import Drafter, is_standalone
+from hal.engines.vllm.layers import adopt_layers, served_layers
+from hal.engines.vllm.overrides import extends_vllm
+from hal.engines.vllm.refusals import refusal
+from hal.engines.vllm.runtimes import (
+    PADDING,
+    caches_of,
+    can_capture,
+    checks_slots,
+    graph_bucket,
+    limits_of,
+    open_runtime,
+)
+from hal.engines.vllm.state import StateLayer
+from hal.engines.vllm.tables import Tables
+
+logger = init_logger("vllm.hal")
+
+
+@extends_vllm
+class HalModelState(DefaultModelState):
+    """Unlike vLLM's state for hybrids it counts no accepted drafts, and moves no state before a
+    step: each row states its `past` and its source."""
+
+    def __init__(self, config: Any, model: Any, encoder_cache: Any, device: torch.device) -> None:
+        super().__init__(config, model, encoder_cache, device)
+        self._driver = hal.select(device=device)
+        adopt_layers(config)
+        layers = served_layers(config)
+        self.layers = {name: x for name, x in layers.items() if not x.is_draft_layer}
+        self._draft_layers = {name: x for name, x in layers.items() if x.is_draft_layer}
+        for layer in self.layers.values():
+            if isinstance(layer, StateLayer):
+                layer.lay_out(self._driver, limits_of(config), self.dtype)
+        self._scheduled: Any = None  # the batch of the last real step
+        self._batch = PADDING
+        self._warming_up = False
+        # These hold their workspaces while vLLM measures how much memory is left for the caches.
+        self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers)
+        self.drafters: dict[int, Drafter] = {}  # by cache group
+        if self._draft_layers:
+            self.drafters[0] = Drafter(self._driver, config, self._draft_layers)
+
+    @override
+    def get_additional_cg_support(self) -> tuple[Any, str]:
+        whole = self._can_capture()
+        return AttentionCGSupport.UNIFORM_BATCH if whole else AttentionCGSupport.NEVER, "hal"
+
+    def _can_capture(self) -> bool:
+        drafting = (drafter.runtime for drafter in self.drafters.values())
+        return all(map(can_capture, (self.runtime, *drafting)))
+
+    @override
+    def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
+        config, groups = self.vllm_config, kv_cache_config.kv_cache_groups
+        del self.runtime  # so that its workspace serves the next
+        self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers, groups)
+        self.runtime.bind(caches_of(self.layers))
+        self._tables = Tables(groups, self.layers, block_tables.input_block_tables, config)
+        self.drafters = {}
+        for index, group in enumerate(groups):
+            if own := {n: x for n, x in self._draft_layers.items() if n in group.layer_names}:
+                drafter = self.drafters[index] = Drafter(self._driver, config, own, groups)
+                drafter.runtime.bind(caches_of(own))
+        # vLLM chooses its graphs before it allocates, and `bind` may change a kernel.
+        whole = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        if whole and not self._can_capture():
+            raise refusal("whole graphs on these caches: set cudagraph_mode to PIECEWISE")
+        logger.info_once(
+            "hal runs the sequence mixers.\n%s", self.runtime.explain(), scope="process"
+        )
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        self._warming_up = True
+        try:
+            yield
+        finally:
+            self._warming_up = False
+
+    @override
+    def preprocess_state(
+        self,
+        input_batch: Any,
+        block_tables: tuple[Tensor, ...],
+        kv_cache_config: Any,  # as at `initialize_kv_cache`
+        num_computed_tokens: Tensor,
+    ) -> None:
+        """vLLM calls this for real batches only, so any other that is planned is a dummy."""
+        if self._warming_up and checks_slots():  # which would refuse the made-up histories
+            return
+        self._scheduled = input_batch
+        self._batch = self._tables.describe(input_batch, block_tables, num_computed_tokens)
+
+    @override
+    def prepare_attn(
+        self,
+        input_batch: Any,
+        cudagraph_mode: Any,
+        block_tables: tuple[Tensor, ...],
+        slot_mappings: Tensor,  # hal derives its own
+        attn_groups: list[list[Any]],
+        kv_cache_config: Any,  # as at `initialize_kv_cache`
+        for_capture: bool = False,
+        ubatch_idx: int = 0,  # micro-batching is refused
+    ) -> dict[str, Planned]:
+        tokens, bucket = input_batch.num_tokens, None
+        if for_capture or cudagraph_mode == CUDAGraphMode.FULL:
+            tokens = input_batch.num_tokens_after_padding
+            bucket = graph_bucket(input_batch.num_reqs_after_padding, tokens)
+        batch = self._batch if input_batch is self._scheduled else PADDING
+
+        planned: dict[str, Planned] = {}
+        if not self._drafts_alone(attn_groups):
+            step = self.runtime.plan(batch, bucket=bucket)
+            planned = dict.fromkeys(self.layers, Planned(step, tokens))
+            if self.drafters and is_standalone(self.vllm_config):
+                return planned
+        for index, drafter in self.drafters.items():
+            own = batch
+            if batch is not PADDING:
+                own = hal.Batch(
+                    batch.past,
+                    batch.new,
+                    block_tables[index][: input_batch.num_reqs],
+                    max_past=batch.max_past,
+                    known_past=batch.known_past,
+                )
+            step = drafter.runtime.plan(own, bucket=bucket)
+            planned |= dict.fromkeys(drafter.layers, Planned(step, tokens))
+        return planned
+
+    def _drafts_alone(self, attn_groups: list[list[Any]]) -> bool:
+        """Whether vLLM asks only for the drafter's layers, to capture one of its passes."""
+        names = [name for groups in attn_groups for each in groups for name in each.layer_names]
+        return bool(names) and self.layers.keys().isdisjoint(names)
+
+    def finish_step(self) -> None:
+        self._tables.keep_block_ends()
