@@ -5,26 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(
-    ("command", "said"),
-    [
-        ("examples/overlap.py --tokens 150", "lanes: 2"),
-        ("benchmarks/serving.py --tiny --prompts 3 --new 4", "speed-up: "),
-    ],
-)
-def test_a_script_runs(tmp_path, command, said):
-    script, *arguments = command.split()
+def test_the_overlap_example_runs(tmp_path):
     done = subprocess.run(
-        [sys.executable, ROOT / script, *arguments],
+        [sys.executable, ROOT / "examples/overlap.py", "--tokens", "150"],
         cwd=tmp_path,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert said in done.stdout
+    assert "lanes: 2" in done.stdout

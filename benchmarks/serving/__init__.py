@@ -1,0 +1,1 @@
+"""Whole models in vLLM, with and without hal, side by side on one GPU."""
