@@ -49,7 +49,8 @@ def errors(folder: Path, answers: Mapping[str, Sequence[Answer]]) -> dict[str, f
         import torch
         from transformers import AutoModelForCausalLM
 
-        model = AutoModelForCausalLM.from_pretrained(folder).to(_device()).float()
+        model = AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
+        model = model.to(_device()).float()
 
         @torch.no_grad()
         def gaps(answer: Answer) -> list[float]:

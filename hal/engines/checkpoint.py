@@ -100,8 +100,9 @@ class Checkpoint:
             return module.to(device).eval().requires_grad_(False)
 
     def _stored(self, config: Any, options: dict[str, Any]) -> Any:
+        # Newer releases would otherwise fetch kernels from the Hub, and put them in the layers.
         module, report = self._library.AutoModelForCausalLM.from_pretrained(
-            self.name, config=config, output_loading_info=True, **options
+            self.name, config=config, output_loading_info=True, use_kernels=False, **options
         )
         # transformers fills these with random numbers and carries on.
         missing = sorted(set(report["missing_keys"]) & dict(module.named_parameters()).keys())
