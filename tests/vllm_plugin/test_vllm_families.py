@@ -102,7 +102,7 @@ def test_an_fp8_cache_uses_the_layers_scales(checkpoint, monkeypatch):
     """The dense forward rounds its keys and values in the same way, and is far off without."""
     model, scales = checkpoints.one_layer(checkpoint("llama")), (0.25, 4.0)
     with started(model, kv_cache_dtype="fp8") as engine:
-        [layer] = engine.runner.mixers.layers.values()
+        [layer] = engine.runner.model_state.layers.values()
         layer._k_scale.fill_(scales[0]), layer._v_scale.fill_(scales[1])
         [output] = engine.generate(random_prompts(60), 12)
         assert error(model, output) > 100 * TOLERANCE

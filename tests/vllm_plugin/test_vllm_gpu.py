@@ -2,6 +2,7 @@
 
 import checkpoints
 import pytest
+import torch
 from engines import NGRAM, started
 from scenarios import cached, hit_prefixes, preempt, reload_offloaded_blocks
 from tiny_models import random_prompts
@@ -18,6 +19,19 @@ DEFAULTS = {"enforce_eager": False, "enable_prefix_caching": None, "gpu_memory_u
 def unchecked_and_without_fallbacks(monkeypatch):
     monkeypatch.delenv("HAL_CHECK")
     monkeypatch.setenv("HAL_FALLBACKS", "0")
+
+
+@pytest.fixture(autouse=True)
+def qwen3_5_in_float32(request, monkeypatch):
+    """On CUDA, vLLM's norm between this model's layers takes only 16 bits."""
+
+    def forward(norm, x, residual=None):
+        total = x if residual is None else residual.add_(x)
+        y = torch.rms_norm(total, total.shape[-1:], 1 + norm.weight, norm.variance_epsilon)
+        return y if residual is None else (y, residual)
+
+    if "qwen3_5" in request.node.name:
+        monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.Qwen3_5RMSNorm.forward", forward)
 
 
 def assert_defaults(engine):

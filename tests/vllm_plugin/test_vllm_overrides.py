@@ -29,7 +29,8 @@ def test_every_method_that_replaces_one_of_vllms_is_marked():
         theirs = [base for base in cls.__mro__ if base.__module__.startswith("vllm.")]
         for ours in (base for base in cls.__mro__ if base.__module__.startswith("hal.")):
             for name, member in vars(ours).items():
-                if not name.startswith(("__", "_abc")) and any(hasattr(x, name) for x in theirs):
+                own = name.startswith(("__", "_abc")) or name == "name"  # which registering sets
+                if not own and any(hasattr(base, name) for base in theirs):
                     assert overrides.is_override(member), f"{ours.__name__}.{name}"
                     marked += 1
     assert marked > 40

@@ -14,6 +14,13 @@ import hal
 import hal.engines.vllm as plugin
 
 NIXL = {"kv_connector": "NixlConnector", "kv_role": "kv_producer"}
+OLMO = {
+    "model_type": "olmo_hybrid",
+    "architectures": ["OlmoHybridForCausalLM"],
+    "layer_types": ["linear_attention", "full_attention"],
+    "pad_token_id": 0,
+    "linear_allow_neg_eigval": False,
+}
 FILES = {
     "kv_connector": "OffloadingConnector",
     "kv_role": "kv_both",
@@ -123,6 +130,8 @@ def assert_refused(model, reason, **options):
             "mamba2",
             {
                 "enable_prefix_caching": True,
+                "block_size": 16,
+                "mamba_block_size": 16,
                 "speculative_config": {"method": "ngram", "num_speculative_tokens": 16},
             },
             "16 drafts with prefix caching in units of 16 tokens",
@@ -142,10 +151,10 @@ def test_batch_invariance_is_refused(checkpoint, monkeypatch):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "which is a MambaMixer"),
+        (OLMO, "which is a OlmoHybridGatedDeltaNetAttention"),
         ({"model_type": "bloom", "architectures": ["BloomForCausalLM"]}, "with alibi_slopes"),
     ],
-    ids=["mamba1", "alibi"],
+    ids=["olmo-hybrid", "alibi"],
 )
 def test_a_model_is_refused_with_its_reason(tmp_path, fields, reason):
     model = write_config(tmp_path, "llama", **fields)

@@ -5,9 +5,11 @@ many hundreds of tokens. By default vLLM cuts a prefix hit down to whole blocks.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from typing_extensions import override
 from vllm.distributed import get_pp_group
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
@@ -47,6 +49,21 @@ def fit_slots_in_blocks(config: Any) -> None:
     replace_attribute(cache, "mamba_page_size_padded", size * token)
     if cache.enable_prefix_caching:
         replace_attribute(cache, "mamba_block_size", size)
+
+
+def whole_pages(caches: Sequence[Tensor]) -> list[Tensor]:
+    """Views of the layers' caches that vLLM can copy a block of in a few long runs.
+
+    A hit inside a block copies the block. With axes that are not in memory's order, vLLM launches
+    a grid for each token of each head, and takes 10 ms a block. Layers of different groups share
+    memory, of which a page of keys spans all and a slot only a part.
+    """
+    views: dict[object, Tensor] = {}
+    for cache in sorted(caches, key=lambda cache: cache[0].nbytes):
+        view = cache.permute(0, *sorted(range(1, cache.dim()), key=cache.stride, reverse=True))
+        place = view.data_ptr(), view.stride(0) * view.element_size()
+        views[place if view[0].is_contiguous() else id(cache)] = view
+    return list(views.values())
 
 
 @extends_vllm

@@ -1,4 +1,4 @@
-"""What hal changes in a vLLM platform: the worker, the backends and the blocks."""
+"""What hal changes in a vLLM platform: the worker, the scheduler, the backends and the blocks."""
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -38,6 +38,9 @@ class HalPlatform(Platform):
     def check_and_update_config(cls, vllm_config: Any) -> None:
         refusals.check_config(vllm_config, cls.worker)
         replace_attribute(vllm_config.parallel_config, "worker_cls", cls.worker)
+        scheduling = vllm_config.scheduler_config
+        if scheduling.scheduler_cls is None and vllm_config.diffusion_config is None:
+            replace_attribute(scheduling, "scheduler_cls", f"{_PACKAGE}.scheduler.make_scheduler")
         # vLLM keys its compiled graphs on this. Those for hal hold no cache write, and would be
         # wrong for any other backend.
         marked = {**vllm_config.additional_config, "hal": True}

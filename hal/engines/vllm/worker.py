@@ -7,7 +7,8 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
 
 import hal
-from hal.engines.vllm import SETTING, enabled, state_layers  # noqa: F401 (it registers them)
+from hal.engines.vllm import SETTING, enabled, gated_norm, state_layers  # noqa: F401 (to register)
+from hal.engines.vllm.blocks import whole_pages
 from hal.engines.vllm.model_state import HalModelState
 from hal.engines.vllm.overrides import extends_vllm, replace_attribute
 from hal.engines.vllm.refusals import check_model_state
@@ -34,6 +35,9 @@ class HalWorker(Worker):
 
     @override
     def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.kv_cache_block_copies:  # vLLM keeps this list only to make them
+            runner = self.model_runner
+            replace_attribute(runner, "kv_caches", whole_pages(runner.kv_caches))
         output = super().execute_model(scheduler_output)
         # Not in `postprocess_state`, which a pipeline's first stages reach only steps later.
         self.model_runner.model_state.finish_step()
