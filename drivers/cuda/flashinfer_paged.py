@@ -70,6 +70,7 @@ class _Paged(PagedKernel[S]):
         super().__init__(setup)
         self._scratch = flashinfer.scratch_by_lane(setup, self._scratch_bytes())
         self._wrappers: Pool[Any] = Pool()
+        self._uploads: dict[int, torch.Event] = {}  # each wrapper's last, by its id
 
     def bind(self, caches: Sequence[Cache]) -> None:
         super().bind(caches)
@@ -108,7 +109,12 @@ class _Paged(PagedKernel[S]):
 
         def plan(wrapper: Any) -> None:
             schedule.wrapper = wrapper
+            # The wrappers for decode and MLA overwrite their pinned memory without this wait.
+            if (upload := self._uploads.get(id(wrapper))) is not None:
+                upload.synchronize()
             self._plan(wrapper, requests)
+            if (stream := self.setup.driver.stream()) is not None:
+                self._uploads[id(wrapper)] = stream.record_event(upload)
 
         self._wrappers.fill(rows, rows.bucket, make, plan)
         return schedule

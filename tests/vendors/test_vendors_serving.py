@@ -5,6 +5,7 @@ import gc
 import random
 import runpy
 from dataclasses import replace
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
@@ -169,3 +170,16 @@ def test_the_collector_rests_during_a_recording_and_only_then(collecting, error)
             runtime.capture(forward, hal.Bucket(1, 1, 1))
         assert gc.isenabled() == collecting
     assert seen == [(False, collecting), (True, False)]
+
+
+@emulated
+@pytest.mark.parametrize("layer", ["attention", "mla"])
+def test_flashinfer_plans_again_only_when_its_last_upload_has_ended(layer):
+    with leading("flashinfer") as driver:
+        rig, stream = Rig(driver, BF16, {layer: LAYERS[layer]}), MagicMock()
+        batch = rig.prepare(Row(rig.sequence(5), 1)).batch
+        with patch.object(type(driver), "stream", return_value=stream):
+            for _ in range(2):
+                rig.plan(batch)
+    calls = [name for name, _, _ in stream.mock_calls if name.startswith("record_event")]
+    assert calls == ["record_event", "record_event().synchronize", "record_event"]
