@@ -15,7 +15,7 @@ kit = conformance --driver $(1) --json $(call report,$(1)$(2).json) \
 	--junit $(call report,$(1)$(2).xml) $(KIT_ARGS)
 
 .PHONY: matrix support test-core test-cpu test-cuda test-example test-device compile-models
-.PHONY: demo test test-rocm test-ascend test-vllm test-vendors compile-matrix format
+.PHONY: demo test test-rocm test-ascend test-vllm test-vllm-newest test-vendors compile-matrix format
 
 demo: $(INSTALLED)
 	$(BIN)/hal generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat \
@@ -73,6 +73,13 @@ support: $(INSTALLED)
 test-vllm: $(VLLM)/installed
 	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(VLLM)/bin/pytest -q tests/vllm_plugin $(PYTEST_ARGS)
 
+# In an environment of its own. The tests lift the plugin's refusal of other releases.
+test-vllm-newest:
+	$(PYTHON) -m venv $(VLLM)-newest
+	$(VLLM)-newest/bin/python tests/vllm_plugin/install.py vllm
+	touch $(VLLM)-newest/installed
+	HAL_TEST_ANY_VLLM=1 $(MAKE) test-vllm VLLM=$(VLLM)-newest
+
 test-vendors: $(VENDORS)/installed $(VENDORS)/flashinfer-$(FLASHINFER)/installed
 	PYTHONPATH="$(CURDIR)/$(VENDORS)/flashinfer-$(FLASHINFER)" \
 		$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
@@ -102,7 +109,7 @@ $(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py
 	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/placeholders
 	touch $@
 
-$(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py
+$(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py tests/vllm_plugin/cpu_host/pyproject.toml
 	$(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python tests/vllm_plugin/install.py
 	touch $@

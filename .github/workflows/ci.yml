@@ -32,6 +32,7 @@ jobs:
         include:
           - { target: test-ascend, venv: .venv-ascend }
           - { target: test-vendors, venv: .venv-vendors }
+          - { target: test-vendors FLASHINFER=0.7.8, venv: .venv-vendors }
           - { target: test-vllm, venv: .venv-vllm }
     steps:
       - uses: actions/checkout@v4

@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 import torch
-from engines import NGRAM, started
+from engines import NGRAM, TOP, started
 from scenarios import cached, hit_prefixes, preempt, reload_offloaded_blocks
 from tiny_models import random_prompts
 
@@ -89,6 +89,7 @@ def test_a_cache_that_vllm_sizes_itself(checkpoint):
     """It commits memory only after capture, and warms up with every row in the null block."""
     options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.4}
     options |= {"speculative_config": NGRAM, "max_num_seqs": 16, "max_num_batched_tokens": 512}
+    options |= {"max_logprobs": TOP}  # vLLM warms up with 20, which is more than the vocabulary
     with started(checkpoint("nemotron_h-wide"), **DEFAULTS | options) as engine:
         assert engine.runner.extensible_kv_cache is not None
         stem, *tails = random_prompts(140, 1, 30)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.metadata import version
 from unittest.mock import MagicMock
 
 # Qwen3.5's text model imports these, and torchvision does not load beside a CPU build of torch.
@@ -12,6 +13,8 @@ def find_platform():
     """Only where hal is asked for and finds no GPU."""
     from hal.engines import vllm as plugin
 
+    if os.environ.get("HAL_TEST_ANY_VLLM"):
+        plugin.SERIES = ".".join(version("vllm").split(".")[:2])
     if not plugin.enabled() or plugin.find_platform():
         return None
     # With no device listed, vLLM keeps Triton although it has no driver.
