@@ -2,19 +2,20 @@
 
 import json
 import logging
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
-from typer import Option
+from typer import Exit, Option
 
 import hal
 from hal.cli.text import printable
 
 if TYPE_CHECKING:
-    from hal.engines import Completion, Stats
+    from hal.engines import Completion, Engine, Stats
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 
@@ -47,6 +48,13 @@ def generate(
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
     seed: Annotated[int, Option(help="Fixes the samples, and random weights.")] = 0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past end tokens.")] = False,
+    ignore_generation_config: Annotated[
+        bool,
+        Option(
+            "--ignore-generation-config",
+            help="Take only the end tokens from generation_config.json.",
+        ),
+    ] = False,
     random_weights: Annotated[
         bool, Option("--random-weights", help="Draw the weights; only config.json is needed.")
     ] = False,
@@ -60,6 +68,7 @@ def generate(
 
     if bool(prompt) == (prompts_file is not None):
         raise hal.HalError("give either --prompt, once or more, or --prompts-file")
+    results = sys.stdout
     with _notes_on_stderr():
         prompts = read_prompts(prompts_file) if prompts_file is not None else prompt or []
         chosen = hal.select(driver, device=device)
@@ -75,34 +84,85 @@ def generate(
         )
         where = f"driver {chosen.name} on {chosen.device}{' (emulated)' * chosen.emulated}"
         _note(f"{model}{' with random weights' * random_weights}: {where}")
-        completions = engine.generate(
-            prompts,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            seed=seed,
-            chat=chat,
-            ignore_eos=ignore_eos,
-            progress=_Progress(len(prompts)),
-        )
-
-    for number, completion in enumerate(completions, start=1):
-        if as_json:
-            fields = {name: getattr(completion, name) for name in ("tokens", "logprobs", "text")}
-            print(json.dumps(fields, allow_nan=False))
-        else:
-            _show(completion, heading=f"--- prompt {number}" if len(completions) > 1 else None)
-        if completion.finish == "context":
-            _note(f"prompt {number} filled the context after {len(completion.tokens)} new tokens")
-    sys.stdout.flush()
+        run = _Run(engine, len(prompts), results, as_json)
+        try:
+            with run.stopping_between_steps():
+                engine.generate(
+                    prompts,
+                    max_new_tokens=max_new_tokens,
+                    temperature=temperature,
+                    seed=seed,
+                    chat=chat,
+                    ignore_eos=ignore_eos,
+                    ignore_generation_config=ignore_generation_config,
+                    progress=run.after_step,
+                    on_completion=run.write,
+                )
+        except KeyboardInterrupt:
+            _note(f"interrupted; the output ends after {run.written} of {len(prompts)} prompts")
+            raise Exit(128 + (run.signal or signal.SIGINT)) from None
     _note(f"{_summary(engine.stats, len(prompts))}; {where}")
 
 
-def _show(completion: "Completion", heading: str | None) -> None:
-    if heading:
-        print(heading)
+class _Run:
+    """Writes the completions and the progress of one call as they come."""
+
+    def __init__(self, engine: "Engine", prompts: int, results: TextIO, as_json: bool) -> None:
+        self._engine, self._prompts = engine, prompts
+        self._results, self._as_json = results, as_json
+        self._reported = 0.0
+        self.written = 0
+        self.signal: int | None = None
+
+    def write(self, index: int, completion: "Completion") -> None:
+        if self._as_json:
+            fields = {name: getattr(completion, name) for name in ("tokens", "logprobs", "text")}
+            if completion.error:
+                fields["error"] = completion.error
+            text = json.dumps(fields, allow_nan=False)
+        else:
+            heading = f"--- prompt {index + 1}\n" if self._prompts > 1 else ""
+            text = heading + _readable(completion, self._results.encoding or "utf-8")
+        self._results.write(text + "\n")
+        self._results.flush()
+        self.written += 1
+        if completion.error:
+            _note(f"prompt {index + 1} failed: {completion.error}")
+        elif completion.finish == "context":
+            count = len(completion.tokens)
+            _note(f"prompt {index + 1} filled the context after {count} new tokens")
+
+    def after_step(self, stats: "Stats") -> None:
+        if self.signal is not None:
+            raise KeyboardInterrupt
+        due = stats.seconds >= self._reported + _SECONDS_BETWEEN_REPORTS
+        if due and stats.finished < self._prompts:
+            self._reported = stats.seconds
+            _note(_summary(stats, self._prompts))
+
+    @contextmanager
+    def stopping_between_steps(self) -> Iterator[None]:
+        """Let a signal wait for the step's end, so that it never cuts the writing of a result."""
+        before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        for number, handler in before.items():
+            if handler is not signal.SIG_IGN:
+                signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        repeated = self.signal is not None
+        self.signal = number
+        if repeated or not self._engine.stats.finished:
+            raise KeyboardInterrupt
+
+
+def _readable(completion: "Completion", encoding: str) -> str:
     text = " ".join(map(str, completion.tokens)) if completion.text is None else completion.text
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _summary(stats: "Stats", prompts: int) -> str:
@@ -116,18 +176,6 @@ def _summary(stats: "Stats", prompts: int) -> str:
     if stats.preempted:
         parts.append(f"{stats.preempted} recomputed for lack of memory")
     return ", ".join(parts)
-
-
-class _Progress:
-    def __init__(self, prompts: int) -> None:
-        self.prompts = prompts
-        self.reported = 0.0
-
-    def __call__(self, stats: "Stats") -> None:
-        due = stats.seconds >= self.reported + _SECONDS_BETWEEN_REPORTS
-        if due and stats.finished < self.prompts:
-            self.reported = stats.seconds
-            _note(_summary(stats, self.prompts))
 
 
 def _note(text: str) -> None:

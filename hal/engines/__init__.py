@@ -4,6 +4,6 @@ Importing this package does not import transformers; opening a checkpoint does.
 """
 
 from hal.engines.engine import Engine
-from hal.engines.results import Completion, Stats
+from hal.engines.results import Completion, GenerationError, Stats
 
-__all__ = ["Completion", "Engine", "Stats"]
+__all__ = ["Completion", "Engine", "GenerationError", "Stats"]

@@ -13,8 +13,13 @@ import torch
 
 from hal import HalError
 from hal.engines.families import check_options, find_family
+from hal.engines.text import end_of_turn
+from hal.engines.weights import check_loaded, check_stored
 
 _log = logging.getLogger(__name__)
+
+# Older releases compute some Mamba2 models wrongly: their output's norm, or their step's limit.
+_OLDEST_TRANSFORMERS = "5.25"
 
 # Given none of these, transformers makes up an empty tokenizer instead of failing.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -25,7 +30,7 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
-        self._library = _import_transformers()
+        self.library = _import_transformers()
         path = Path(self.name)
         if os.path.isdir(path):
             if not (path / "config.json").is_file():
@@ -36,9 +41,9 @@ class Checkpoint:
             )
         with self._reading("configuration"):
             # The raw file comes first, to refuse by name even what transformers has never seen.
-            raw, _ = self._library.PreTrainedConfig.get_config_dict(self.name)
-            find_family(raw.get("model_type"))
-            self.config = self._library.AutoConfig.from_pretrained(
+            self._raw_config, _ = self.library.PreTrainedConfig.get_config_dict(self.name)
+            find_family(self._raw_config.get("model_type"))
+            self.config = self.library.AutoConfig.from_pretrained(
                 self.name, trust_remote_code=False
             )
         # transformers reads some files as another type than they state.
@@ -52,22 +57,39 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """The checkpoint's tokenizer, or None if it has none."""
-        if not any(self._has(file) for file in _VOCABULARY_FILES):
-            return None
         with self._reading("tokenizer"):
-            return self._library.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            if not any(self._find(file) for file in _VOCABULARY_FILES):
+                return None
+            return self.library.AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        """generation_config.json, or without that file the same settings in config.json."""
+        kind = self.library.GenerationConfig
+        with self._reading("generation config"):
+            if self._find("generation_config.json"):
+                return kind.from_pretrained(self.name)
+            return kind.from_model_config(dict(self._raw_config))
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         """The ids that end a sequence, by generation_config.json or else config.json."""
-        sources = [self.config, self.config.get_text_config()]
-        if self._has("generation_config.json"):
-            with self._reading("generation_config.json"):
-                sources.insert(0, self._library.GenerationConfig.from_pretrained(self.name))
-        for source in sources:
-            if (ids := getattr(source, "eos_token_id", None)) is not None:
-                return frozenset([ids] if isinstance(ids, int) else ids)
+        for source in (self.generation_config, self.config, self.config.get_text_config()):
+            if (stated := getattr(source, "eos_token_id", None)) is not None:
+                ids = stated if isinstance(stated, list | tuple) else [stated]
+                if not all(type(each) is int for each in ids):
+                    raise HalError(
+                        f"the eos_token_id of {self.name!r} is {stated!r}, and not a token id "
+                        "or a list of them"
+                    )
+                return frozenset(ids)
         return frozenset()
+
+    @cached_property
+    def chat_end_tokens(self) -> frozenset[int]:
+        """The ids that end a reply. The configs of many chat models name only the end of a text."""
+        with self._reading("chat template"):
+            return self.end_tokens | end_of_turn(self.tokenizer)
 
     def load(self, dtype: torch.dtype, device: torch.device, random_seed: int | None) -> Any:
         """Build the model with its stored weights, or with random ones if given a seed."""
@@ -94,29 +116,26 @@ class Checkpoint:
                 # Drawn on the CPU, so that one seed is one model on every device.
                 with torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(random_seed % 2**64)
-                    module = self._library.AutoModelForCausalLM.from_config(config, **options)
+                    module = self.library.AutoModelForCausalLM.from_config(config, **options)
             if config.model_type == "gemma3":  # Prompts are text, so these never run.
                 module.model.vision_tower = module.model.multi_modal_projector = None
             return module.to(device).eval().requires_grad_(False)
 
     def _stored(self, config: Any, options: dict[str, Any]) -> Any:
-        # Newer releases would otherwise fetch kernels from the Hub, and put them in the layers.
-        module, report = self._library.AutoModelForCausalLM.from_pretrained(
+        check_stored(self.name, config, self._find)
+        # transformers would otherwise fetch kernels from the Hub, and put them in the layers.
+        module, report = self.library.AutoModelForCausalLM.from_pretrained(
             self.name, config=config, output_loading_info=True, use_kernels=False, **options
         )
-        # transformers fills these with random numbers and carries on.
-        missing = sorted(set(report["missing_keys"]) & dict(module.named_parameters()).keys())
-        if missing:
-            raise HalError(
-                f"{self.name!r} lacks {len(missing)} of the model's weights, such as {missing[0]}"
-            )
+        check_loaded(self.name, config, report)
         return module
 
-    def _has(self, file: str) -> bool:
-        try:
-            return self._library.utils.cached_file(self.name, file) is not None
-        except OSError:
-            return False
+    def _find(self, file: str) -> str | None:
+        """The local path of one of the checkpoint's files, downloaded if need be."""
+        path: str | None = self.library.utils.cached_file(
+            self.name, file, _raise_exceptions_for_missing_entries=False
+        )
+        return path
 
     @contextmanager
     def _reading(self, what: str) -> Iterator[None]:
@@ -130,11 +149,17 @@ class Checkpoint:
 
 
 def _import_transformers() -> Any:
+    remedy = f"pip install 'transformers>={_OLDEST_TRANSFORMERS}'"
     try:
         import transformers
+        from packaging.version import Version
     except ImportError as error:
         raise HalError(
-            f"generating needs transformers ({error}); "
-            "install it with: pip install 'transformers>=5.17'"
+            f"generating needs transformers ({error}); install it with: {remedy}"
         ) from error
+    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
+        raise HalError(
+            f"transformers {transformers.__version__} computes some models wrongly; "
+            f"upgrade it with: {remedy}"
+        )
     return transformers

@@ -4,22 +4,27 @@ import gc
 import logging
 import math
 import os
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import torch
 
 import hal
 from hal.engines.checkpoint import Checkpoint
+from hal.engines.decoding import Decoding, read_settings, stop_test
+from hal.engines.encoding import encode, name_prompts
 from hal.engines.forward import Forward
 from hal.engines.mixers import Model
 from hal.engines.pool import Pool
-from hal.engines.prompts import encode
-from hal.engines.results import Completion, Finish, Stats
+from hal.engines.results import Completion, GenerationError, Stats
 from hal.engines.sampling import sample
 from hal.engines.scheduler import Request, Scheduler
 from hal.engines.sizing import Caches, Sizes
+from hal.engines.text import completion_text
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ class Engine:
     """Generates with a Hugging Face checkpoint whose sequence mixers run on hal.
 
     Construction reads only the configuration. The weights load in the first `generate`, once its
-    prompts are known to be good. One engine serves one call at a time.
+    prompts are known to be good. One engine serves one call at a time, and refuses a second.
 
     Args:
         model: A folder, or a name on the Hugging Face Hub.
@@ -88,6 +93,7 @@ class Engine:
         self._checkpoint = Checkpoint(model)
         self._dtype = chosen or self._default_dtype()
         self._opened: tuple[Forward, Sizes, Sizes] | None = None  # With wanted and actual.
+        self._busy = threading.Lock()
         self.stats = Stats()
 
     def generate(
@@ -99,49 +105,65 @@ class Engine:
         seed: int = 0,
         chat: bool = False,
         ignore_eos: bool = False,
+        ignore_generation_config: bool = False,
         progress: Callable[[Stats], None] | None = None,
+        on_completion: Callable[[int, Completion], None] | None = None,
     ) -> list[Completion]:
         """Continue every prompt, and return the completions in the same order.
 
         Args:
-            prompts: Each is text or token ids. In a mapping, the keys name them in refusals.
+            prompts: Each is text or token ids. In a mapping, the keys name them in refusals. A
+                tokenizer's output stands for its texts, without their padding.
             max_new_tokens: The most tokens for one prompt. The model's context also ends one.
-            temperature: 0 takes the likeliest token; more samples from the whole vocabulary.
+            temperature: 0 takes the likeliest token; more samples.
             seed: With a prompt's index, fixes its samples, whatever the batching and drafts.
             chat: Send each text as a user's message, through the chat template.
-            ignore_eos: Carry on past end tokens.
+            ignore_eos: Carry on past end tokens and stop strings.
+            ignore_generation_config: Take only the end tokens from generation_config.json.
             progress: Called after every step.
+            on_completion: Called with each prompt's index and completion, in order, as soon as its
+                turn comes. If the call is interrupted, it still gets every finished one; an
+                unfinished one before those comes with an `error`.
 
         Raises:
             hal.HalError: For a bad argument or prompt, before any work.
+            GenerationError: At the end, if some prompts failed. It holds all the completions.
         """
         _integer("max_new_tokens", max_new_tokens, 1)
         _integer("seed", seed)
         if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
             raise hal.HalError(f"temperature is {temperature!r}; it must be finite and at least 0")
-        requests = self._requests(prompts, max_new_tokens, chat, ignore_eos)
-        self.stats = stats = Stats()
-        if not requests:
-            return []
+        with self._one_call(), torch.no_grad():
+            checkpoint = self._checkpoint
+            named = name_prompts(prompts)
+            encoded = [encode(checkpoint, each, place, chat) for place, each in named.items()]
+            self.stats = Stats()
+            if not encoded:
+                return []
 
-        with torch.no_grad():
-            # The last token of a sequence is sampled and never run.
-            forward, sizes = self._reserve([request.max_length - 1 for request in requests])
-            pool = Pool(self._caches.groups, sizes.pages, sizes.limits.rows)
-            scheduler = Scheduler(requests, pool, sizes.limits.tokens, self._drafts, stats)
-            start = time.perf_counter()
-            while rows := scheduler.schedule():
-                logits = forward(rows)
-                places = [
-                    (row.request.index, len(row.request.tokens) + offset)
-                    for row in rows
-                    for offset in range(row.samples)
-                ]
-                scheduler.commit(rows, sample(logits, places, temperature, seed))
-                stats.seconds = time.perf_counter() - start
-                if progress:
-                    progress(stats)
-        return [self._completion(request, max_new_tokens) for request in requests]
+            settings = {} if ignore_generation_config else read_settings(checkpoint)
+            end_tokens: frozenset[int] = frozenset()
+            stops = None
+            if not ignore_eos:
+                end_tokens = checkpoint.chat_end_tokens if chat else checkpoint.end_tokens
+                stops = stop_test(checkpoint, settings)
+            decoding = Decoding(
+                checkpoint, settings, end_tokens, self._driver.device, sampling=temperature > 0
+            )
+            requests = []
+            for index, tokens in enumerate(encoded):
+                length = len(tokens) + max_new_tokens
+                length = min(length, checkpoint.context or length)
+                requests.append(Request(index, tokens, length, end_tokens, stops))
+
+            completions = []
+            steps = self._steps(requests, decoding, temperature, seed)
+            for request in _in_order(requests, steps, progress):
+                completions.append(self._completion(request, max_new_tokens))
+                if on_completion:
+                    on_completion(request.index, completions[-1])
+        _raise_failures(list(named), completions)
+        return completions
 
     def explain(self) -> str:
         """Say which kernels served the latest call, and why others declined."""
@@ -159,13 +181,12 @@ class Engine:
         return Caches(self._model.layers, self._driver, self._dtype)
 
     @cached_property
-    def _decoder(self) -> Callable[..., str] | None:
+    def _tokenizer(self) -> Any:
         try:
-            tokenizer = self._checkpoint.tokenizer
+            return self._checkpoint.tokenizer
         except hal.HalError as error:  # Only prompts of token ids get this far without one.
             _log.warning("the output has no text: %s", error)
             return None
-        return None if tokenizer is None else tokenizer.decode
 
     def _default_dtype(self) -> torch.dtype:
         if self._driver.device.type == "cpu":
@@ -174,25 +195,38 @@ class Engine:
         stated = config.dtype or config.get_text_config().dtype
         return _DTYPES.get(str(stated).removeprefix("torch."), torch.bfloat16)
 
-    def _requests(
-        self,
-        prompts: Sequence[Prompt] | Mapping[str, Prompt],
-        max_new_tokens: int,
-        chat: bool,
-        ignore_eos: bool,
-    ) -> list[Request]:
-        if isinstance(prompts, str):
-            raise hal.HalError("prompts is one string; put it in a list")
-        if not isinstance(prompts, Mapping):
-            prompts = {f"prompt {number}": each for number, each in enumerate(prompts, start=1)}
-        end_tokens = frozenset() if ignore_eos else self._checkpoint.end_tokens
-        requests = []
-        for index, (place, prompt) in enumerate(prompts.items()):
-            tokens = encode(self._checkpoint, prompt, place, chat)
-            length = len(tokens) + max_new_tokens
-            length = min(length, self._checkpoint.context or length)
-            requests.append(Request(index, tokens, length, end_tokens))
-        return requests
+    @contextmanager
+    def _one_call(self) -> Iterator[None]:
+        """Two calls would hand out the same pages."""
+        if not self._busy.acquire(blocking=False):
+            raise hal.HalError("this engine is in another call to generate; use one for each")
+        try:
+            yield
+        finally:
+            self._busy.release()
+
+    def _steps(
+        self, requests: list[Request], decoding: Decoding, temperature: float, seed: int
+    ) -> Iterator[Stats]:
+        """Run the requests, and yield the totals after each step."""
+        # The last token of a sequence is sampled and never run.
+        forward, sizes = self._reserve([request.max_length - 1 for request in requests])
+        pool = Pool(self._caches.groups, sizes.pages, sizes.limits.rows)
+        scheduler = Scheduler(requests, pool, sizes.limits.tokens, self._drafts, self.stats)
+        start = time.perf_counter()
+        while rows := scheduler.schedule():
+            logits = forward(rows)
+            places = [
+                (row.request.index, len(row.request.tokens) + offset)
+                for row in rows
+                for offset in range(row.samples)
+            ]
+            penalised = decoding.penalise(logits, rows)
+            samples = sample(logits, places, temperature, seed, penalised, decoding.cut_off)
+            scheduler.commit(rows, samples)
+            self.stats.seconds += time.perf_counter() - start
+            yield self.stats
+            start = time.perf_counter()
 
     def _reserve(self, lengths: list[int]) -> tuple[Forward, Sizes]:
         """Keep the open runtime if it is large enough; otherwise open one sized to this call."""
@@ -218,10 +252,48 @@ class Engine:
                 torch.accelerator.empty_cache()
 
     def _completion(self, request: Request, max_new_tokens: int) -> Completion:
-        tokens = request.tokens[-len(request.logprobs) :]
-        finish: Finish = "length" if len(tokens) == max_new_tokens else "context"
-        text = self._decoder(tokens, skip_special_tokens=True) if self._decoder else None
-        return Completion(tokens, request.logprobs, text, "eos" if request.ended else finish)
+        assert request.finish is not None
+        # An interruption may have come between a token and its log-probability.
+        tokens = request.tokens[request.prompt_length :][: len(request.logprobs)]
+        finish = request.finish
+        if finish == "length" and len(tokens) < max_new_tokens:
+            finish = "context"
+        text = None
+        if self._tokenizer is not None:
+            text = completion_text(self._tokenizer, request.prompt, tokens)
+        return Completion(tokens, request.logprobs, text, finish, request.error)
+
+
+def _in_order(
+    requests: list[Request], steps: Iterator[Stats], progress: Callable[[Stats], None] | None
+) -> Iterator[Request]:
+    """Take the steps, and yield each request once it and all before it are done."""
+    turn = 0
+    try:
+        for stats in steps:
+            while turn < len(requests) and requests[turn].done:
+                turn += 1
+                yield requests[turn - 1]
+            if progress:
+                progress(stats)
+    except (Exception, KeyboardInterrupt):
+        # Finished requests may be waiting behind unfinished ones, which then keep their places.
+        end = max((request.index + 1 for request in requests if request.done), default=0)
+        for request in requests[turn:end]:
+            if not request.done:
+                request.fail("the run stopped before this prompt was finished")
+            yield request
+        raise
+
+
+def _raise_failures(places: list[str], completions: list[Completion]) -> None:
+    failures = [f"{place}: {each.error}" for place, each in zip(places, completions) if each.error]
+    if failures:
+        error = GenerationError(
+            f"{len(failures)} of {len(completions)} prompts failed; the first is {failures[0]}"
+        )
+        error.completions = completions
+        raise error
 
 
 def _integer(name: str, value: int, least: int | None = None, most: int | None = None) -> int:

@@ -5,7 +5,6 @@ transformers' own. Attention is reached through its attention interface; the rec
 no such seam, so their `forward` is replaced on the instance.
 """
 
-import logging
 import math
 from typing import Any
 
@@ -15,8 +14,6 @@ from torch.nn.functional import silu, softplus
 
 import hal
 from hal.engines.families import Family
-
-_log = logging.getLogger(__name__)
 
 
 class Model:
@@ -30,7 +27,6 @@ class Model:
         self.module = module
         self.layers: dict[str, hal.Spec] = {}
         config = module.config.get_text_config()
-        mixers = {type(each).__name__: each for each in module.modules()}
         for each in module.modules():
             kind = type(each).__name__
             if kind == family.attention:
@@ -44,8 +40,6 @@ class Model:
             elif kind == family.delta:
                 each.forward = (_KimiDelta if hasattr(each, "forget_gate") else _Delta)(self, each)
         self._check_attached(config)
-        if family.mamba in mixers:
-            _warn_of_version_differences(mixers[family.mamba], config)
 
         # With no mask function under this name, transformers builds no mask.
         AttentionInterface.register("hal", _attend)
@@ -270,21 +264,3 @@ class _KimiDelta(_ConvolvedDelta):
         gate = module.g_b_proj(module.g_a_proj(x)).view(y.shape)
         out: Tensor = module.o_proj(module.o_norm(y, gate).flatten(1))
         return out[None]
-
-
-def _warn_of_version_differences(mixer: Any, config: Any) -> None:
-    """The engine computes what the installed transformers does, and its releases disagree."""
-    norm = getattr(mixer, "norm", None)
-    grouped = hasattr(norm, "group_size") or hasattr(norm, "n_groups")
-    if mixer.n_groups > 1 and hasattr(norm, "weight") and not grouped:
-        _log.warning(
-            "this transformers normalises Mamba2's output over all channels, where 5.27 does so "
-            "in each of the model's %d groups; upgrade it unless the weights expect that",
-            mixer.n_groups,
-        )
-    if config.time_step_limit and tuple(mixer.time_step_limit) != tuple(config.time_step_limit):
-        _log.warning(
-            "this transformers limits Mamba2's step to %s, where 5.27 takes time_step_limit, %s",
-            tuple(mixer.time_step_limit),
-            tuple(config.time_step_limit),
-        )

@@ -1,16 +1,13 @@
-"""Read prompts from JSON Lines, and turn a prompt into checked token ids."""
+"""Read prompts from JSON Lines."""
 
 import json
 import logging
 import re
 import reprlib
-from collections.abc import Iterable
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from hal import HalError
-from hal.engines.checkpoint import Checkpoint
 
 _log = logging.getLogger(__name__)
 
@@ -84,59 +81,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise HalError(f"the key {reprlib.repr(key)} is given twice")
         record[key] = value
     return record
-
-
-def encode(checkpoint: Checkpoint, prompt: object, place: str, chat: bool) -> list[int]:
-    """Return a prompt's token ids, or refuse it with a message that starts with its place."""
-    try:
-        return _checked(checkpoint, _token_ids(checkpoint, prompt, chat))
-    except HalError as error:
-        raise HalError(f"{place}: {error}") from error.__cause__
-
-
-def _token_ids(checkpoint: Checkpoint, prompt: object, chat: bool) -> list[Any]:
-    if hasattr(prompt, "tolist"):  # An array or a tensor.
-        prompt = prompt.tolist()
-    if not isinstance(prompt, str):
-        if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | dict | set):
-            raise HalError(f"a prompt is text or a list of token ids, not {reprlib.repr(prompt)}")
-        if chat:
-            raise HalError("the chat template applies to text, and this prompt is token ids")
-        return list(prompt)
-    if not prompt:
-        return []
-    if broken := re.search("[\ud800-\udfff]", prompt):
-        raise HalError(f"character {broken.start() + 1} of the prompt is not valid Unicode")
-    tokenizer = checkpoint.tokenizer
-    if tokenizer is None:
-        raise HalError(f'{checkpoint.name!r} has no tokenizer; give the prompt as "tokens"')
-    if chat:
-        if not tokenizer.chat_template:
-            raise HalError(f"{checkpoint.name!r} has no chat template")
-        try:
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise HalError(f"the chat template failed: {error}") from error
-    # A template writes its own start token.
-    return list(tokenizer.encode(prompt, add_special_tokens=not chat, verbose=False))
-
-
-def _checked(checkpoint: Checkpoint, tokens: list[Any]) -> list[int]:
-    if not tokens:
-        raise HalError("the prompt is empty")
-    for token in tokens:
-        if isinstance(token, bool) or not isinstance(token, Integral):
-            raise HalError(f"token id {reprlib.repr(token)} is not an integer")
-        if not 0 <= int(token) < checkpoint.vocabulary:
-            raise HalError(
-                f"unknown token id {reprlib.repr(token)}; "
-                f"the model's ids are 0 to {checkpoint.vocabulary - 1}"
-            )
-    if checkpoint.context is not None and len(tokens) >= checkpoint.context:
-        raise HalError(
-            f"the prompt has {len(tokens)} tokens, and the model's context of "
-            f"{checkpoint.context} must hold it and at least one more"
-        )
-    return [int(token) for token in tokens]

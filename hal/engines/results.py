@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Finish = Literal["eos", "length", "context"]
+from hal import HalError
+
+Finish = Literal["eos", "stop", "length", "context", "error"]
 
 
 @dataclass(frozen=True)
@@ -13,14 +15,28 @@ class Completion:
     Attributes:
         tokens: The generated ids, with the end token if one stopped the sequence.
         logprobs: The model's natural-log probability of each, before any temperature.
-        text: The tokens decoded without special tokens, or None where there is no tokenizer.
-        finish: What stopped it: an end token, `max_new_tokens`, or the model's context.
+        text: What the tokens add to the prompt's text, without special tokens, or None where there
+            is no tokenizer.
+        finish: What stopped it: an end token, a stop string, `max_new_tokens`, the model's
+            context, or an error.
+        error: Why it is incomplete, if `finish` is "error". The tokens before that are good.
     """
 
     tokens: list[int]
     logprobs: list[float]
     text: str | None
     finish: Finish
+    error: str | None = None
+
+
+class GenerationError(HalError):
+    """Some prompts failed, and the others ran to their end.
+
+    Attributes:
+        completions: One for each prompt, in order. Those that failed have an `error`.
+    """
+
+    completions: list[Completion]
 
 
 @dataclass
@@ -28,7 +44,7 @@ class Stats:
     """Running totals of one call.
 
     Attributes:
-        finished: Prompts that are complete.
+        finished: Prompts that are complete, or have failed.
         generated: Tokens produced.
         computed: Tokens run through the model, with prompts, drafts and recomputation.
         drafted: Draft tokens proposed.

@@ -4,12 +4,15 @@ Sequences are served oldest first. When pages run out the youngest gives up its 
 be recomputed from its tokens. The pool holds any one sequence, so the oldest always advances.
 """
 
+import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hal.engines.drafts import NgramDrafter
 from hal.engines.pool import Lease, Pool
-from hal.engines.results import Stats
+from hal.engines.results import Finish, Stats
+from hal.engines.sampling import NO_TOKEN
 
 
 @dataclass
@@ -20,19 +23,49 @@ class Request:
     tokens: list[int]  # The prompt, then the output.
     max_length: int
     end_tokens: frozenset[int]
+    stops: Callable[[list[int]], bool] | None = None  # Whether tokens end in a stop string.
     logprobs: list[float] = field(default_factory=list)
     past: int = 0
     drafter: NgramDrafter | None = None
+    finish: Finish | None = None
+    error: str | None = None
+    prompt_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
-    def ended(self) -> bool:
-        """Whether the output has reached an end token."""
-        return bool(self.logprobs) and self.tokens[-1] in self.end_tokens
+    def prompt(self) -> list[int]:
+        """The tokens that were given."""
+        return self.tokens[: self.prompt_length]
 
     @property
     def done(self) -> bool:
         """Whether there is nothing more to generate."""
-        return self.ended or len(self.tokens) == self.max_length
+        return self.finish is not None
+
+    def append(self, token: int, logprob: float) -> None:
+        """Add a sampled token to the output, or fail if there is no good one."""
+        if not math.isfinite(logprob):
+            self.fail(
+                f"the model's logits for position {len(self.tokens)} are not finite; "
+                "the weights are damaged, or need a dtype of wider range"
+            )
+        elif token == NO_TOKEN:
+            self.fail(f"the generation config bans every token at position {len(self.tokens)}")
+        else:
+            self.tokens.append(token)
+            self.logprobs.append(logprob)
+            if token in self.end_tokens:
+                self.finish = "eos"
+            elif self.stops and self.stops(self.tokens):
+                self.finish = "stop"
+            elif len(self.tokens) == self.max_length:
+                self.finish = "length"
+
+    def fail(self, error: str) -> None:
+        """End the output where it is."""
+        self.error, self.finish = error, "error"
 
 
 @dataclass(frozen=True)
@@ -124,9 +157,9 @@ class Scheduler:
         stats.computed += len(row.tokens)
         stats.drafted += row.drafts
         for (token, logprob), draft in zip(samples, [*row.tokens[known:], None], strict=False):
-            request.tokens.append(token)
-            request.logprobs.append(logprob)
-            stats.generated += 1
+            request.append(token, logprob)
+            if request.error is None:
+                stats.generated += 1
             if token != draft or request.done:
                 break  # The next step's shorter `past` withdraws the remaining drafts.
             request.past += 1

@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import hal
 from hal.engines import Stats
 from hal.engines.drafts import NgramDrafter
 from hal.engines.pool import PageGroup, Pool
@@ -113,5 +112,10 @@ def test_samples_follow_the_tempered_distribution(driver, temperature):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_logits_that_overflowed_are_reported(bad):
-    with pytest.raises(hal.HalError, match=r"prompt 3: .* position 9 are not finite"):
-        sample(torch.tensor([[0.0, 1.0], [0.0, bad]]), [(0, 4), (2, 9)], 0.0, seed=0)
+    drawn = sample(torch.tensor([[0.0, 1.0], [0.0, bad]]), [(0, 1), (1, 1)], 0.0, seed=0)
+    good, failed = (Request(index, [0], 2, frozenset()) for index in range(2))
+    good.append(*drawn[0])
+    failed.append(*drawn[1])
+    assert (good.tokens, good.error) == ([0, 1], None)
+    assert failed.tokens == [0]
+    assert "position 1 are not finite" in failed.error
