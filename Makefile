@@ -62,8 +62,8 @@ test-example: $(INSTALLED) | $(REPORTS)
 
 # On a machine with the chip, whose Python has torch and hal's other needs. It uses no network.
 test-device: | $(REPORTS)
-	rm -rf build/lib build/site
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/site .
+	rm -rf build/site
+	$(PYTHON) tests/offline_install.py build/site
 	PYTHONPATH=build/site:$$PYTHONPATH $(PYTHON) -m hal $(call kit,$(DRIVER),-device)
 
 support: $(INSTALLED)
@@ -105,7 +105,7 @@ $(INSTALLED): pyproject.toml
 $(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py
 	$(PYTHON) -m venv $(ASCEND)
 	$(ASCEND)/bin/pip install --quiet --editable '.[ascend,transformers]' \
-		torch==2.13.0 torch-npu==2.13.0 hypothesis pytest
+		torch-npu==2.13.0 hypothesis pytest
 	$(ASCEND)/bin/python tests/ascend/placeholders.py $(ASCEND)/placeholders
 	touch $@
 
@@ -117,7 +117,7 @@ $(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py tests/vllm_plugin
 # What FlashInfer's Python imports, without the gigabytes of CUDA libraries that it requires.
 $(VENDORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENDORS)
-	$(VENDORS)/bin/pip install --quiet --editable '.[triton]' torch==2.13.0 pytest \
+	$(VENDORS)/bin/pip install --quiet --editable . torch==2.13.0 'triton>=3.6' pytest \
 		apache-tvm-ffi==0.1.11 click einops ninja nvidia-ml-py requests tabulate tqdm
 	touch $@
 

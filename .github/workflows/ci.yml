@@ -59,7 +59,7 @@ jobs:
           - name: oldest
             python: "3.11"
             pins: >-
-              torch==2.11.* triton==3.6.* transformers==5.17.* numpy==1.26.* pluggy==1.6.*
+              torch==2.11.* triton==3.6.* transformers==5.25.0 numpy==1.26.* pluggy==1.6.*
           - { name: newest, python: "3.13", pins: "" }
     env:
       PINS: ${{ matrix.pins }}
@@ -70,8 +70,8 @@ jobs:
       - run: |
           pip install uv
           read -ra pins <<< "$PINS"
-          uv pip install --system --torch-backend cpu --editable '.[triton,transformers,plot]' \
-            build hypothesis pytest pytest-xdist setuptools "${pins[@]}"
+          uv pip install --system --torch-backend cpu --editable '.[transformers,plot]' \
+            build hypothesis pytest pytest-xdist setuptools triton "${pins[@]}"
       - run: hal doctor
       - run: pytest -q -n auto
 
