@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Exit, Option
 
@@ -191,9 +191,19 @@ class _Warnings(logging.Handler):
 def _notes_on_stderr() -> Iterator[None]:
     """Show the engine's warnings, and keep whatever a library prints out of the results."""
     log, handler = logging.getLogger("hal.engines"), _Warnings(logging.WARNING)
+    make_record = logging.getLogRecordFactory()
+
+    def make_printable_record(*args: Any, **keywords: Any) -> logging.LogRecord:
+        # transformers logs the names of a checkpoint's tensors and settings as they are.
+        record = make_record(*args, **keywords)
+        record.msg, record.args = printable(record.getMessage()), ()
+        return record
+
     log.addHandler(handler)
+    logging.setLogRecordFactory(make_printable_record)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
+        logging.setLogRecordFactory(make_record)
         log.removeHandler(handler)

@@ -66,6 +66,15 @@ def test_the_command_marks_a_failed_prompt_in_its_place(tmp_path_factory):
     assert first["tokens"] == last["tokens"] != []
 
 
+def test_a_tensors_name_stays_text_in_the_logs_of_libraries(tmp_path_factory, tmp_path):
+    folder = shutil.copytree(saved(tmp_path_factory, "llama"), tmp_path / "model")
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"a\x1b[2J": torch.ones(1)}, folder / "model.safetensors")
+    done = subprocess.run(command(folder, [[1]]), capture_output=True, text=True)
+    assert r"does not take: a\x1b[2J" in done.stderr
+    assert "\x1b" not in done.stderr
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_interruption_hands_over_completions_that_wait_for_their_turn(tmp_path_factory, error):
     def interrupt(stats):
