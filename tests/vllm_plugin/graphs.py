@@ -71,6 +71,7 @@ def emulated_graphs(sizes):
             patch.object(platform, "get_global_graph_pool", lambda *_: None),
             patch(f"{utilities}.graph_capture", lambda *_: stream),
             patch(f"{utilities}.capture_pool", lambda *_: nullcontext()),
+            patch("vllm.v1.worker.gpu.model_runner.lock_workspace"),  # a CPU's worker makes none
             patch("torch.cuda.CUDAGraph", Graph),
             patch("torch.cuda.graph", Graph.recording),
         ):

@@ -1,9 +1,15 @@
 """Drafts from a model, whose own attention runs on hal with its lengths on the device."""
 
+import gc
+import weakref
+from unittest.mock import patch
+
 import checkpoints
 import pytest
 from engines import started
 from tiny_models import random_prompts
+from vllm.config import set_current_vllm_config
+from vllm.v1.worker.gpu import cudagraph_utils
 
 PROMPTS = random_prompts(5, 90, 1, 33)
 
@@ -68,3 +74,38 @@ def test_eagle(checkpoint):
         engine.check(PROMPTS, 24)
         assert engine.check(PROMPTS[1:2], 9)[0].num_cached_tokens
         engine.assert_drafts_were_accepted_and_rejected()
+
+
+def drafted_by_llama(checkpoint):
+    return {"method": "draft_model", "model": str(checkpoint("llama")), "num_speculative_tokens": 2}
+
+
+def test_a_profiling_run_that_names_only_the_drafter(checkpoint):
+    with started(checkpoint("mamba2"), speculative_config=drafted_by_llama(checkpoint)) as engine:
+        engine.runner._dummy_run(8, is_profile=True, skip_eplb=True)
+        assert engine.calls["mamba2"]
+
+
+def test_the_cache_that_graphs_are_measured_on_is_freed_before_the_real_one_is_made(checkpoint):
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    collect, storages = gc.collect, []
+
+    def measure(worker, original=CPUWorker.determine_available_memory):
+        runner = worker.model_runner
+        runner.compilation_config.max_cudagraph_capture_size = 4
+        with set_current_vllm_config(worker.vllm_config):
+            cudagraph_utils._init_minimal_kv_cache_for_profiling(runner)
+        storages.append(weakref.ref(runner.kv_caches[0].untyped_storage()))
+        cudagraph_utils._teardown_profiling_state(runner)
+        return original(worker)
+
+    def allocate(worker, config, original=CPUWorker.initialize_from_config):
+        collect()  # which `started` turns off
+        assert [storage() for storage in storages] == [None]
+        original(worker, config)
+
+    hooks = {"determine_available_memory": measure, "initialize_from_config": allocate}
+    options = {"speculative_config": drafted_by_llama(checkpoint), "enable_prefix_caching": True}
+    with patch.multiple(CPUWorker, **hooks), started(checkpoint("nemotron_h"), **options) as engine:
+        engine.check(random_prompts(5), 4)

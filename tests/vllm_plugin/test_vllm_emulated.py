@@ -72,7 +72,7 @@ def test_graphs_draft_and_verify_across_a_blocks_end(checkpoint, method):
 
     with started(model, **options) as engine:
         expected = drafts(engine)
-    with emulated_graphs([8]) as graphs, started(model, **options, **graphs) as engine:
+    with emulated_graphs([6, 8]) as graphs, started(model, **options, **graphs) as engine:
         engine.runner.capture_model()
         assert drafts(engine) == expected
         drafter = engine.runner.speculator

@@ -18,7 +18,7 @@ FAMILIES = {
     "deepseek_v3": {"latent_attention": 2},
     "mamba2": {"causal_conv": 2, "mamba2": 2},
     "granitemoehybrid": {"causal_conv": 1, "mamba2": 1, "attention": 1},
-    "nemotron_h": {"causal_conv": 1, "mamba2": 1, "attention": 1},
+    "nemotron_h": {"causal_conv": 2, "mamba2": 2, "attention": 1},
     "falcon_h1": {"causal_conv": 2, "mamba2": 2, "attention": 2},
     "bailing": {"linear_attention": 2, "latent_attention": 1},
     "qwen3_next": {"causal_conv": 1, "gated_delta": 1, "attention": 1},
@@ -44,7 +44,7 @@ def test_a_family_matches_its_dense_forward(checkpoint, family):
 
 @pytest.mark.hub
 def test_smollm2_matches_transformers():
-    options = {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 1 << 26}
+    options = {"skip_tokenizer_init": False, "kv_cache_memory_bytes": 1 << 26, "block_size": 16}
     with started(SMOL, enable_prefix_caching=True, **options) as engine:
         tokenizer = engine.llm.get_tokenizer()
         questions = "What is the capital of France?", "Name a cheese. " * 12, "Hi"

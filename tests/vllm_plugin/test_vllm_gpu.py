@@ -85,13 +85,16 @@ def test_offloading(checkpoint):
         reload_offloaded_blocks(engine)
 
 
-def test_a_cache_that_vllm_sizes_itself(checkpoint):
-    """It commits memory only after capture, and warms up with every row in the null block."""
+@pytest.mark.parametrize("extensible", [True, False], ids=["extensible", "fixed"])
+def test_a_cache_that_vllm_sizes_itself(checkpoint, extensible):
+    """By default it commits memory only after capture, and warms up with every row in the null
+    block. Otherwise it captures twice, first on a small cache."""
     options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.4}
     options |= {"speculative_config": NGRAM, "max_num_seqs": 16, "max_num_batched_tokens": 512}
     options |= {"max_logprobs": TOP}  # vLLM warms up with 20, which is more than the vocabulary
+    options |= {} if extensible else {"enable_extensible_kv_cache": False}
     with started(checkpoint("nemotron_h-wide"), **DEFAULTS | options) as engine:
-        assert engine.runner.extensible_kv_cache is not None
+        assert (engine.runner.extensible_kv_cache is not None) == extensible
         stem, *tails = random_prompts(140, 1, 30)
         engine.check([stem], 130)
         assert cached(engine.check([stem + tail for tail in tails], 20)) == [128, 128]

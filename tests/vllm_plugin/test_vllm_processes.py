@@ -128,7 +128,8 @@ def test_the_server_answers_the_openai_client(checkpoint, tmp_path):
     requests = [(p, 24) if i % 3 else (p, 200, 3 + i) for i, p in enumerate(prompts)]
     assert len(requests) == 16
     options = "--dtype=float32", "--enforce-eager", "--skip-tokenizer-init", "--max-num-seqs=16"
-    with serving(model, log, *options, "--max-num-batched-tokens=128") as url:
+    options += "--max-num-batched-tokens=128", "--prefix-match-unit=16"
+    with serving(model, log, *options) as url:
         assert_listens_only_on_loopback()
         answers = asyncio.run(ask(url, requests))
         answers += asyncio.run(ask(url, [(prompt, 8) for prompt in prompts]))  # in reused blocks

@@ -9,10 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 import hal
 from hal.engines.vllm.backend import Planned
-from hal.engines.vllm.runtimes import can_capture, graph_bucket, limits_of, open_runtime
+from hal.engines.vllm.runtimes import PADDING, can_capture, graph_bucket, limits_of, open_runtime
 
 
 def is_standalone(config: Any) -> bool:
@@ -31,6 +32,17 @@ class Drafter:
         self.runtime = open_runtime(driver, config, limits, layers, groups)
         for layer in layers.values():
             layer.impl.drafter = self
+
+    def plan_beside(self, target: hal.Batch, table: Tensor, bucket: hal.Bucket | None) -> hal.Step:
+        """The rows of the target's batch, in the drafter's own pages."""
+        batch = hal.Batch(
+            target.past,
+            target.new,
+            table[: len(target.new)],
+            max_past=target.max_past,
+            known_past=target.known_past,
+        )
+        return self.runtime.plan(target if target is PADDING else batch, bucket=bucket)
 
     def plan_pass(self, common: Any) -> Planned:
         """From vLLM's CommonAttentionMetadata. Only in a prompt are its host's lengths exact."""

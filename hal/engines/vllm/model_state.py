@@ -1,5 +1,6 @@
 """vLLM's model state, planning one hal step for each forward pass."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,11 +52,24 @@ class HalModelState(DefaultModelState):
         self._scheduled: Any = None  # the batch of the last real step
         self._batch = PADDING
         self._warming_up = False
-        # These hold their workspaces while vLLM measures how much memory is left for the caches.
-        self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers)
         self.drafters: dict[int, Drafter] = {}  # by cache group
+        self.open_without_caches()
+
+    def open_without_caches(self) -> None:
+        """The runtimes hold their workspaces while vLLM measures what is left for the caches."""
+        config = self.vllm_config
+        self._close()
+        self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers)
         if self._draft_layers:
             self.drafters[0] = Drafter(self._driver, config, self._draft_layers)
+
+    def _close(self) -> None:
+        """Let go of the caches and the workspaces, before the next are allocated."""
+        vars(self).pop("runtime", None)
+        self.drafters.clear()
+        for layer in self._draft_layers.values():
+            layer.impl.drafter = None
+        gc.collect()  # a step and its lane refer to each other
 
     @override
     def get_additional_cg_support(self) -> tuple[Any, str]:
@@ -69,11 +83,10 @@ class HalModelState(DefaultModelState):
     @override
     def initialize_kv_cache(self, kv_cache_config: Any, block_tables: Any) -> None:
         config, groups = self.vllm_config, kv_cache_config.kv_cache_groups
-        del self.runtime  # so that its workspace serves the next
+        self._close()
         self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers, groups)
         self.runtime.bind(caches_of(self.layers))
         self._tables = Tables(groups, self.layers, block_tables.input_block_tables, config)
-        self.drafters = {}
         for index, group in enumerate(groups):
             if own := {n: x for n, x in self._draft_layers.items() if n in group.layer_names}:
                 drafter = self.drafters[index] = Drafter(self._driver, config, own, groups)
@@ -127,27 +140,19 @@ class HalModelState(DefaultModelState):
         batch = self._batch if input_batch is self._scheduled else PADDING
 
         planned: dict[str, Planned] = {}
-        if not self._drafts_alone(attn_groups):
+        drafts_alone = self._names_only_drafters(attn_groups)
+        # A profiling run names no state layer, so it may be the target's whatever it names.
+        if not drafts_alone or (batch is PADDING and bucket is None):
             step = self.runtime.plan(batch, bucket=bucket)
             planned = dict.fromkeys(self.layers, Planned(step, tokens))
-            if self.drafters and is_standalone(self.vllm_config):
-                return planned
         for index, drafter in self.drafters.items():
-            own = batch
-            if batch is not PADDING:
-                own = hal.Batch(
-                    batch.past,
-                    batch.new,
-                    block_tables[index][: input_batch.num_reqs],
-                    max_past=batch.max_past,
-                    known_past=batch.known_past,
-                )
-            step = drafter.runtime.plan(own, bucket=bucket)
-            planned |= dict.fromkeys(drafter.layers, Planned(step, tokens))
+            if drafts_alone or not is_standalone(self.vllm_config):
+                step = drafter.plan_beside(batch, block_tables[index], bucket)
+                planned |= dict.fromkeys(drafter.layers, Planned(step, tokens))
         return planned
 
-    def _drafts_alone(self, attn_groups: list[list[Any]]) -> bool:
-        """Whether vLLM asks only for the drafter's layers, to capture one of its passes."""
+    def _names_only_drafters(self, attn_groups: list[list[Any]]) -> bool:
+        """As vLLM does to capture one of a drafter's passes."""
         names = [name for groups in attn_groups for each in groups for name in each.layer_names]
         return bool(names) and self.layers.keys().isdisjoint(names)
 

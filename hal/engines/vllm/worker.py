@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from typing_extensions import override
 from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu_worker import Worker
@@ -27,6 +28,15 @@ class HalWorker(Worker):
             state = HalModelState(self.vllm_config, runner.model, runner.encoder_cache, self.device)
         check_model_state(runner.model_state)
         replace_attribute(runner, "model_state", state)
+
+    @override
+    def determine_available_memory(self) -> int:
+        """To measure its graphs vLLM may bind a small cache, which it then counts as free."""
+        available: int = super().determine_available_memory()
+        if any((state := self.model_runner.model_state).runtime.caches.values()):
+            state.open_without_caches()
+            torch.accelerator.empty_cache()
+        return available
 
     @override
     def compile_or_warm_up_model(self) -> Any:
