@@ -77,7 +77,7 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
                 names = "ring_keys", "ring_values", "ring_decays"
                 ring = Writes(*(self._by_head(cache[name][slot, :, cell]) for name in names))
                 state = ring.only(held).folded(checkpoint)
-                if group.drafts is None:
+                if group.held is None:
                     checkpoint = state
                 else:
                     kept = held & (positions < group.keep[:, None])
@@ -87,16 +87,16 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
                 writes = self._emit(call, chunk, state[:some])
                 kept = chunk.positions < group.keep[:some, None]
                 checkpoint[:some] = writes.only(kept).folded(checkpoint[:some])
-            group.store(cache, checkpoint)
-            if group.drafts is not None:  # short rows, so there was one chunk
-                row, _, position, token = group.drafts
+            self.store(group, cache, checkpoint)
+            if group.held is not None and "position" in cache:  # short rows, in one chunk
+                row, _, position, token = group.held
                 index = (position - group.past[row]).clamp(min=0)
                 new = {
                     "ring_keys": (1, call.k[token.clamp(min=0)]),
                     "ring_values": (1, writes.u[row, :, index]),
                     "ring_decays": (1, writes.g[row, :, index]),
                 }
-                self.hold(group, group.drafts, cache, new)
+                self.hold(group, group.held, cache, new)
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[rows, n, heads or key heads, ...] as [rows, H, n, width]"""
@@ -136,7 +136,7 @@ def _decayed_products(both: Tensor, k: Tensor, g: Tensor, levels: list[Level]) -
     if g.shape[-1] == 1:
         decays = g.expand(*g.shape[:3], n).tril(-1).cumsum(2).exp()
         return (both @ k[:, :, None].mT * decays[:, :, None]).tril(-1)
-    g = torch.where(g > LEAST_DECAY, g, LEAST_DECAY)  # or a product would meet 0·inf
+    g = g.nan_to_num(LEAST_DECAY).clamp(LEAST_DECAY, -LEAST_DECAY)  # or a product would meet 0·inf
     products = both.new_zeros(*both.shape[:4], n)
     for pairs, between in levels:
         decays = (between @ g).exp()[:, :, None]

@@ -1,11 +1,12 @@
 """What the kernels of checkpoints and rings share: rows side by side, a chunk of tokens at a time.
 
-Every step folds all that cannot be withdrawn, so the ring only ever gains drafts. That needs no
-decision from the device, and a gathered state is a copy anyway.
+Every step folds all that cannot be withdrawn, since a gathered state is a copy anyway. But a 16-bit
+checkpoint would round away what single tokens add, so decode stores one only when the ring is full.
 """
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -35,7 +36,8 @@ class Group(NamedTuple):
     past: Tensor
     keep: Tensor  # the length that cannot be withdrawn, and the next checkpoint's position
     chunks: list[Chunk]
-    drafts: Tensor | None  # [4, n]: row, slot, position and token of each draft
+    held: Tensor | None  # [4, n]: row, slot, position and token of each token that the ring gains
+    end: Tensor
 
     def window(self, cache: Cache) -> tuple[Tensor, Tensor]:
         """The positions [rows, cells] before `past`, and which of them the source's ring holds."""
@@ -44,15 +46,14 @@ class Group(NamedTuple):
         first = torch.where(self.past > 0, cache["position"][self.sources][:, 0, 0], 0)
         return positions, positions >= first[:, None]
 
-    def store(self, cache: Cache, checkpoints: Tensor) -> None:
-        cache["state"][self.slots] = checkpoints.to(cache["state"].dtype)
-        if "position" in cache:
-            cache["position"][self.slots] = self.keep.int()[:, None, None]
-
 
 class TorchRing(Kernel[S]):
     roles = ("long", "short")
     chunk = 64  # tokens; a short row must fit in one
+
+    @property
+    def _defers(self) -> bool:
+        return self.setup.role == "short" and self.setup.parts["state"].dtype != torch.float32
 
     def plan(self, rows: Rows) -> list[Group]:
         order = np.argsort(-rows.new, kind="stable")
@@ -72,22 +73,40 @@ class TorchRing(Kernel[S]):
             tokens = start[some, None] + np.minimum(index, new[some, None] - 1)
             arrays = tokens, past[some, None] + index, real, np.flatnonzero(real)
             chunks.append(Chunk(*(to_device(x, self.device) for x in arrays)))
-        row, offset = np.nonzero(np.arange(drafts.max()) < drafts[:, None])
-        position = keep[row] + offset
+        gained = np.maximum(drafts, new) if self._defers else drafts
+        row, offset = np.nonzero(np.arange(gained.max()) < gained[:, None])
+        position = (past + new - gained)[row] + offset
         held = np.stack([row, slots[row], position, start[row] + position - past[row]])
-        sources, own, begun, kept = (
-            to_device(x, self.device) for x in (rows.sources[which], slots, past, keep)
-        )
+        upload = partial(to_device, device=self.device)
         return Group(
-            sources, own, begun, kept, chunks, to_device(held, self.device) if len(row) else None
+            sources=upload(rows.sources[which]),
+            slots=upload(slots),
+            past=upload(past),
+            keep=upload(keep),
+            chunks=chunks,
+            held=upload(held) if len(row) else None,
+            end=upload(past + new),
         )
 
+    def store(self, group: Group, cache: Cache, checkpoints: Tensor) -> None:
+        checkpoints, positions = checkpoints.to(cache["state"].dtype), group.keep.int()
+        if self._defers and "position" in cache:
+            old, cells = cache["position"][group.sources][:, 0, 0], cache["ring_keys"].shape[2]
+            waits = (group.past > 0) & (group.slots == group.sources)
+            waits &= group.end - old + self.setup.limits.short <= cells
+            unchanged = cache["state"][group.sources]
+            checkpoints = torch.where(waits.view(-1, 1, 1, 1), unchanged, checkpoints)
+            positions = torch.where(waits, old, positions)
+        cache["state"][group.slots] = checkpoints
+        if "position" in cache:
+            cache["position"][group.slots] = positions[:, None, None]
+
     def hold(
-        self, group: Group, drafts: Tensor, cache: Cache, new: Mapping[str, tuple[int, Tensor]]
+        self, group: Group, held: Tensor, cache: Cache, new: Mapping[str, tuple[int, Tensor]]
     ) -> None:
-        """Put the drafts in the ring: older ones from the source's, and others from `new`, which
-        gives for each part the axes between its slot and its cell, and an entry per draft."""
-        row, slot, position, _ = drafts
+        """Put tokens in the ring: older ones from the source's, and others from `new`, which gives
+        for each part the axes between its slot and its cell, and an entry per token."""
+        row, slot, position, _ = held
         older = (position < group.past[row])[:, None, None]
         source, cell = group.sources[row], position % cache["ring_keys"].shape[2]
         for name, (axes, values) in new.items():

@@ -65,7 +65,7 @@ class TorchScan(TorchRing[ScanSpec]):
             if "position" in cache:
                 ring, positions = self._ring(group, cache)
                 state = ring.folded(checkpoint)
-                if group.drafts is None:
+                if group.held is None:
                     checkpoint = state
                 else:
                     checkpoint = ring.only(positions < group.keep[:, None]).folded(checkpoint)
@@ -73,12 +73,12 @@ class TorchScan(TorchRing[ScanSpec]):
                 some = len(chunk.tokens)
                 inputs = self._inputs(call, chunk.tokens).only(chunk.real)
                 self._emit(call, chunk, inputs, state[:some])
-                if group.drafts is not None:  # short rows, so this is the only chunk
+                if group.held is not None:  # short rows, so this is the only chunk
                     inputs = inputs.only(chunk.positions < group.keep[:some, None])
                 checkpoint[:some] = inputs.folded(checkpoint[:some])
-            group.store(cache, turned(checkpoint.flatten(1, 2)))
-            if group.drafts is not None:
-                self._hold(group, group.drafts, call, cache)
+            self.store(group, cache, turned(checkpoint.flatten(1, 2)))
+            if group.held is not None and "position" in cache:
+                self._hold(group, group.held, call, cache)
 
     def _ring(self, group: Group, cache: Cache) -> tuple[Inputs, Tensor]:
         """What lies between each source's checkpoint and `past`, and its positions."""
@@ -116,8 +116,8 @@ class TorchScan(TorchRing[ScanSpec]):
             y *= silu(call.z[tokens].float())
         call.out[tokens] = y.to(call.out.dtype)
 
-    def _hold(self, group: Group, drafts: Tensor, call: ScanCall, cache: Cache) -> None:
-        token = drafts[3].clamp(min=0)
+    def _hold(self, group: Group, held: Tensor, call: ScanCall, cache: Cache) -> None:
+        token = held[3].clamp(min=0)
         new = {"ring_keys": (1, call.k[token]), "ring_values": (1, call.v[token])}
         gates = torch.stack(self._gates(call, token), -1)
-        self.hold(group, drafts, cache, new | {"ring_gates": (2, gates)})
+        self.hold(group, held, cache, new | {"ring_gates": (2, gates)})
