@@ -15,7 +15,7 @@ from hal.plugins import Kernel
 from . import torch_kernels
 from .machine import Machine
 
-NO_TRITON = "Triton is not installed: install hal with the extra [triton]"
+NO_TRITON = "Triton is not installed: GPU builds of torch bring it; to emulate, pip install triton"
 
 
 def _interpreting() -> bool:

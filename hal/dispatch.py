@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hal import checking
 from hal.batch import Live
 from hal.cache.budget import round_up
-from hal.cache.groups import Group, Layer, find_layer
+from hal.cache.groups import Layer, find_layer
+from hal.cache.scales import Scales, quantised_parts
+from hal.deferred import Deferred
 from hal.errors import INT32_MAX, HalError
+from hal.history import host
+from hal.history.faults import Faults
+from hal.history.guard import Guard
 from hal.limits import Bucket
 from hal.ops.base import Cache, Call, Spec
 from hal.ops.delta import DeltaCall
 from hal.ops.paged import PagedSpec, Write
+from hal.ops.span import SPAN
 from hal.planning.admission import Slots
 from hal.planning.lane import Lane
 from hal.planning.schedule import Schedule
@@ -32,9 +38,9 @@ from hal.tensors import SCRATCH_ALIGN
 class Service:
     """The layers of one group that have equal specs: they share kernels and a plan."""
 
-    def __init__(self, choice: Choice, group: Group | None) -> None:
-        self.choice, self.group = choice, group
-        self.layers: list[Layer] = []
+    def __init__(self, choice: Choice, layers: Sequence[Layer]) -> None:
+        self.choice, self.layers, self.group = choice, layers, layers[0].group
+        self.quantised = quantised_parts(layers[0])
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
         self.write = choice.kernels.get("write")
@@ -55,12 +61,18 @@ class Context:
     layers: Mapping[str, Layer]
     services: Mapping[str, Service]  # by layer
     lanes: int
-    checking: bool
+    checking: bool  # whether to wait for the device, and so refuse at once what only it can see
     device_lengths: bool
+    deferred: Deferred
+    faults: Faults
+    scales: Scales
 
 
-# A kernel, its plan, and where its rows lie if it needs them adjacent.
-Launch: TypeAlias = tuple[Kernel[Spec], Any, slice | Tensor | None]
+class Launch(NamedTuple):
+    kernel: Kernel[Spec]
+    plan: Any
+    tokens: slice | Tensor | None  # where its rows lie, if it needs them adjacent
+    guard: Guard | None  # for a state layer's kernel that does not check spans
 
 
 class Dispatcher:
@@ -73,8 +85,10 @@ class Dispatcher:
         cut: bool,
         bucket: Bucket | None,
         after: Dispatcher | None,
+        on_device: bool,  # whether some of the batch's fields are only there
     ) -> None:
         self.context = context
+        self._host_checks = not on_device and (context.checking or lane.device.is_cpu)
         self._lane, self._serial, self._live = lane, lane.serial, live
         self._keys, self._cut, self._bucket = keys, cut, bucket
         # With a bucket, which rows are padding changes from one replay to the next.
@@ -88,10 +102,11 @@ class Dispatcher:
         launches: list[Launch] = []
         for role, rows in schedule.launches:
             kernel, tokens = service.choice.kernels[role], None
+            guard = None if slots is None or kernel.checks_spans else Guard(rows)
             if kernel.adjacent:
                 rows, tokens = rows.packed(alone=len(schedule.launches) == 1)
             if rows.count:
-                launches.append((kernel, kernel.plan(rows), tokens))
+                launches.append(Launch(kernel, kernel.plan(rows), tokens, guard))
         self._plans[service] = launches, schedule.locations, slots
 
     def attend(
@@ -106,6 +121,12 @@ class Dispatcher:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(name, kind, call, out, lse)
+        with self._lane:
+            return self._run(name, kind, call, out, lse)
+
+    def _run(
+        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, lse: bool
+    ) -> Tensor:
         context = self.context
         layer = find_layer(context.layers, name)
         service = context.services[name]
@@ -113,8 +134,7 @@ class Dispatcher:
             form = self._check(layer, service, kind, call, out)
         except HalError as error:
             raise HalError(f"layer {name!r}: {error}") from None
-        if context.checking:
-            self._verify(layer, service)
+        verified = self._host_checks and self._verify(layer, service)
         stream = context.driver.stream()
         if stream is not None:
             self._lane.enter(stream)
@@ -123,21 +143,23 @@ class Dispatcher:
         service.staging.stage(call, form, self._written, lse)
         if not service.raw_gates and isinstance(call, DeltaCall):
             call.activate_gates()
-        self._launch(layer, service, call, stream)
+        if self._plans[service][2] is None:
+            self._attend(layer, service, call, stream)
+        else:
+            self._advance(layer, service, call, verified)
         if out is not None and out is not call.out:
             tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
             out[:tokens] = call.out[:tokens]
         self._done[name] = None if context.lanes == 1 or stream is None else stream.record_event()
-        if context.checking:
-            self._record(layer, service)
+        if verified:
+            self._remember(layer, service)
         return call.out if out is None else out
 
     def _check(
         self, layer: Layer, service: Service, kind: type[Spec], call: Call, out: Tensor | None
     ) -> Form:
         spec, driver = layer.spec, self.context.driver
-        if self._serial != self._lane.serial:
-            raise HalError("this step was retired when its lane was planned again or rebound")
+        self._require_current()
         if not isinstance(spec, kind):
             raise HalError(f"it is a {type(spec).__name__}, and this call is for {kind.__name__}")
         if service not in self._plans:
@@ -146,7 +168,9 @@ class Dispatcher:
             raise HalError("the step that this one was planned after has not run it yet")
         if self._cut and layer.group is None:
             raise HalError("a cut row would lose keys without a cache: split with cut_rows=False")
-        tokens = self._live.tokens
+        tokens, stateful = self._live.tokens, self._plans[service][2] is not None
+        if stateful and tokens and layer.name in self._done and not driver.capturing():
+            raise HalError("it has state, and has already run on this step")
         if self._bucket and driver.capturing():  # a replay may bring more than this batch
             tokens = self._bucket.tokens
         form = service.staging.check(call, out, tokens, self._keys)
@@ -155,9 +179,14 @@ class Dispatcher:
         spec._check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
+        if service.quantised:
+            scales = {part: getattr(call, f"{part}_scale") for part in service.quantised}
+            self.context.scales.admit(
+                layer, scales, self._lane.number, self._live.tokens > 0, driver.capturing()
+            )
         return form
 
-    def _launch(
+    def _attend(
         self, layer: Layer, service: Service, call: Call, stream: torch.Stream | None
     ) -> None:
         launches, locations, _ = self._plans[service]
@@ -179,39 +208,56 @@ class Dispatcher:
         for launch in launches:
             _run(launch, service, call, cache, workspace)
 
-    def _verify(self, layer: Layer, service: Service) -> None:
-        slots, live = self._plans[service][2], self._live
-        if slots is None or self.context.driver.capturing():
-            return
-        if layer.name in self._done and live.tokens:
-            raise HalError(f"layer {layer.name!r} has state, and has already run on this step")
-        keeps = live.ends - live.drafts
-        columns = (x.tolist() for x in (slots.sources, live.past, keeps))
-        checking.verify(layer.name, layer.cache, *columns)
+    def _advance(self, layer: Layer, service: Service, call: Call, verified: bool) -> None:
+        """Run a state layer. Rows that the host has not `verified` are checked on the device."""
+        faults, workspace = self.context.faults, self._lane.workspace
+        call.fault = faults.cells[layer.name]
+        for launch in self._plans[service][0]:
+            if launch.guard is None or SPAN not in layer.cache:
+                _run(launch, service, call, layer.cache, workspace)
+            elif verified:
+                _run(launch, service, call, layer.cache, workspace)
+                launch.guard.record(layer)
+            else:
+                run = partial(_run, launch, service, call, layer.cache, workspace)
+                launch.guard.run(layer, run, call.out, faults)
 
-    def _record(self, layer: Layer, service: Service) -> None:
+    def _verify(self, layer: Layer, service: Service) -> bool:
+        """Whether the layer has rows that the host could check. It refuses any that is wrong."""
         slots, live = self._plans[service][2], self._live
         if slots is None or self.context.driver.capturing():
-            return
-        ends = live.ends
-        checking.record(layer.cache, *(x.tolist() for x in (slots.own, ends - live.drafts, ends)))
-        _, positions, targets = slots.snapshots.T.tolist()
-        checking.record(layer.cache, targets, positions, positions)
+            return False
+        rows = zip(live.past.tolist(), live.new.tolist(), live.drafts.tolist())
+        host.verify(layer, slots.sources.tolist(), list(rows))
+        return True
+
+    def _remember(self, layer: Layer, service: Service) -> None:
+        slots, live = self._plans[service][2], self._live
+        if slots is not None and SPAN not in layer.cache:
+            ends = zip(live.ends.tolist(), live.drafts.tolist())
+            host.remember(layer, slots.own.tolist(), list(ends))
+            _, positions, targets = slots.snapshots.T.tolist()
+            host.remember(layer, targets, [(position, 0) for position in positions])
 
     def replay(self, graph: Callable[[], None], captured: Dispatcher) -> None:
         """Run a graph of another step's calls, with the checks that the calls would have made."""
         layers, services = self.context.layers, self.context.services
-        stateful = [(layers[n], services[n]) for n in captured._done if self.context.checking]
-        for layer, service in stateful:
-            self._verify(layer, service)
-        graph()
-        for layer, service in stateful:
-            self._record(layer, service)
+        with self._lane:
+            self._require_current()
+            names = captured._done if self._host_checks else ()
+            verified = [name for name in names if self._verify(layers[name], services[name])]
+            graph()
+            for name in verified:
+                self._remember(layers[name], services[name])
+
+    def _require_current(self) -> None:
+        if self._serial != self._lane.serial:
+            raise HalError("this step was retired when its lane was planned again or rebound")
 
 
 def _run(launch: Launch, service: Service, call: Call, cache: Cache, workspace: Tensor) -> None:
     """A kernel that needs its rows adjacent gets a view of them, or a copy if they lie apart."""
-    kernel, plan, tokens = launch
+    kernel, plan, tokens, _ = launch
     if tokens is None:
         return kernel.run(plan, call, cache, workspace)
     own = copy(call)

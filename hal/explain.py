@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from hal.checking import SPAN
 from hal.dispatch import Context, Service
+from hal.ops.span import SPAN
 from hal.plugins.choice import Choice
 
 
@@ -24,7 +24,7 @@ def explain(context: Context, services: Sequence[Service], merge: Choice) -> str
             if layer.bare:
                 lines += [f"  {layer.name} has a bare state: written every step, no drafts"]
             if SPAN in layer.parts and layer.cache and SPAN not in layer.cache:
-                lines += [f"  {layer.name} was bound without {SPAN!r}: its past is not checked"]
+                lines += [f"  {layer.name} has no {SPAN!r}: only the host can check its past"]
     lines += [note.strip() for note in merge.notes]
     lines += ["An out= whose addresses span some of an input's is written through a copy."]
     return "\n".join(lines)

@@ -2,22 +2,27 @@
 
 import gc
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
-from hal import checking, standalone
+from hal import standalone
 from hal.batch import Batch
 from hal.cache import budget, storage
-from hal.cache.groups import Group, arrange, find_layer
+from hal.cache.copies import copy_units
+from hal.cache.groups import Group, Layer, arrange, find_layer
+from hal.cache.scales import Scales
 from hal.cache.transfer import Transfer
+from hal.deferred import Deferred
 from hal.dispatch import Context, Service
 from hal.errors import HalError, require_int
 from hal.explain import explain
 from hal.fields import ByGroup, Ints
+from hal.history.faults import Faults
+from hal.history.host import waits_to_check
 from hal.limits import Bucket, Limits, check_limits
-from hal.ops.base import Cache, Spec, require_dtype
+from hal.ops.base import Cache, Spec, StateSpec, require_dtype
 from hal.ops.merge import Merge
 from hal.ops.paged import Scale
 from hal.planning.planner import Planner
@@ -62,23 +67,40 @@ class Runtime:
         chooser = Chooser(driver, limits, dtype, chunk, device_lengths, kernels, fallbacks)
         self._merge = chooser.choose(Merge(), 1, {})
         choices: dict[tuple[Spec, int], Choice] = {}
-        services: dict[tuple[Spec, Group | None], Service] = {}
+        alike: dict[tuple[Choice, Group | None], list[Layer]] = {}
         for layer in self._layers.values():
             spec, size = layer.spec, layer.group.page_size if layer.group else 1
             if (spec, size) not in choices:
                 choices[spec, size] = chooser.choose(spec, size, layer.parts)
-            if (spec, layer.group) not in services:
-                services[spec, layer.group] = Service(choices[spec, size], layer.group)
-            services[spec, layer.group].layers.append(layer)
-        self._services = list(services.values())
+            alike.setdefault((choices[spec, size], layer.group), []).append(layer)
+        self._services = [Service(choice, layers) for (choice, _), layers in alike.items()]
         by_layer = {layer.name: service for service in self._services for layer in service.layers}
+        stateful = [name for name, spec in specs.items() if isinstance(spec, StateSpec)]
+        deferred = Deferred(driver.device)
         self._context = context = Context(
-            driver, dtype, self._layers, by_layer, limits.lanes, checking.enabled(), device_lengths
+            driver=driver,
+            dtype=dtype,
+            layers=self._layers,
+            services=by_layer,
+            lanes=limits.lanes,
+            checking=waits_to_check(),
+            device_lengths=device_lengths,
+            deferred=deferred,
+            faults=Faults(stateful, driver.device),
+            scales=Scales(deferred),
         )
         self._planner = Planner(context, limits, self._groups, self._services, workspace)
-        self._transfer = Transfer(self._groups, limits.context, dtype, driver.device)
+        self._transfer = Transfer(
+            self._groups, limits.context, dtype, driver.device, context.scales
+        )
         self._regions: storage.Regions | None = None  # until caches are bound
         self._bindings = 0
+
+    def __reduce__(self) -> NoReturn:
+        raise HalError(
+            "a runtime cannot be copied or pickled, because its kernels hold the addresses of its "
+            "buffers. Open another, and move sequences with export_sequence"
+        )
 
     @property
     def page_size(self) -> Any:
@@ -119,7 +141,8 @@ class Runtime:
     def bind(self, caches: Mapping[str, Cache]) -> None:
         """Use the engine's tensors, by layer and part, as `Driver.layout` describes them.
 
-        Only their last axis must be dense. Planned steps and captured graphs are retired.
+        Only their last axis must be dense. Planned steps and captured graphs are retired, and
+        quantised caches may take new scales.
         """
         counts = storage.check_bound(self._layers, caches, self.driver.device)
         self._attach(caches, counts, storage.storage_regions(caches))
@@ -140,7 +163,7 @@ class Runtime:
             bucket: Fixes the step's launches and addresses, for a captured graph.
             after: The step that holds the start of a cut row. Each layer waits for that step's.
             groups: The only cache groups to plan.
-            check: False trusts the page and slot numbers.
+            check: False trusts the page and slot numbers, and all values that are on the device.
         """
         self._bound()
         if after is not None and not isinstance(after, Step):
@@ -222,14 +245,28 @@ class Runtime:
     def copy_pages(self, pairs: ByGroup[Sequence[tuple[int, int]]]) -> None:
         """Copy (source, target) pages in every paged layer, reading all before writing any."""
         self._bound()
-        self._transfer.copy_pages(pairs)
+        copy_units(self._groups, pairs, self.driver.device, paged=True)
+
+    def copy_slots(self, pairs: ByGroup[Sequence[tuple[int, int]]]) -> None:
+        """The same for slots, in every state layer. A copy keeps its source's drafts."""
+        self._bound()
+        copy_units(self._groups, pairs, self.driver.device, paged=False)
 
     def export_sequence(
-        self, length: int, *, pages: ByGroup[Ints] | None = None, slot: ByGroup[int] | None = None
+        self,
+        length: int,
+        *,
+        pages: ByGroup[Ints] | None = None,
+        slot: ByGroup[int] | None = None,
+        identity: str | None = None,
     ) -> dict[str, Tensor]:
-        """Copy out a sequence's first `length` tokens, in one form for every driver."""
+        """Copy out a sequence's first `length` tokens, in one form for every driver.
+
+        `identity` names what specs cannot, such as the weights and the rank. The import must state
+        the same.
+        """
         self._bound()
-        return self._transfer.export(length, pages, slot)
+        return self._transfer.export(length, pages, slot, identity)
 
     def import_sequence(
         self,
@@ -237,10 +274,11 @@ class Runtime:
         *,
         pages: ByGroup[Ints] | None = None,
         slot: ByGroup[int] | None = None,
+        identity: str | None = None,
     ) -> None:
         """Put an exported sequence, from any device, into these pages and this slot."""
         self._bound()
-        self._transfer.restore(data, pages, slot)
+        self._transfer.restore(data, pages, slot, identity)
 
     def _allocate(
         self,
@@ -255,7 +293,7 @@ class Runtime:
             return
         multiple = budget.Alignment.asked(align, self.driver.aligns_every_part)
         counts = budget.count_units(
-            self._groups, self.limits.rows, num_pages, num_slots, memory, multiple
+            self._groups, self.limits, num_pages, num_slots, memory, multiple
         )
         caches, regions = storage.allocate(self._groups, counts, multiple, self.driver)
         self._attach(caches, counts, regions)
@@ -277,7 +315,9 @@ class Runtime:
             for kernel in choice.all:
                 kernel.bind(own if kernel.spec == choice.spec else [])
         for name, layer in self._layers.items():
-            layer.cache = bound[name]
+            layer.cache, layer.left = bound[name], {}
+        self._context.scales.clear()
+        self._context.deferred.clear()
         for name, group in self._groups.items():
             group.count = counts[name]
             group.bare = next((layer.name for layer in group.layers if layer.bare), None)

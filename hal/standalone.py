@@ -1,13 +1,17 @@
 """The two calls that need no step: merging attention results, and writing keys."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from hal.cache.groups import Layer
+from hal.cache.scales import quantised_parts
+from hal.deferred import download
 from hal.dispatch import Context
 from hal.errors import HalError
-from hal.fields import Ints, as_ints, first_repeat, require_range
+from hal.fields import Array, Ints, as_ints, first_repeat, require_range
 from hal.ops.base import Arg, Spec
 from hal.ops.merge import MergeCall
 from hal.ops.paged import PagedSpec, Scale, Write, check_scale
@@ -60,6 +64,10 @@ def write(
     for name, tensor, scale, part in zip("kv", tensors, scales, layer.parts.values()):
         check_tensor(Arg(name, part.shape[1:]), tensor, len(where), context.dtype, device)
         check_scale(f"{name}_scale", scale, part.dtype, device)
+    if quantised := quantised_parts(layer):
+        by_part = {part: scale for part, scale in zip(layer.parts, scales) if part in quantised}
+        runs, capturing = len(where) > 0, context.driver.capturing()
+        context.scales.admit(layer, by_part, lane=None, runs=runs, capturing=capturing)
     if len(where):
         kernel = context.services[layer.name].choice.kernels["write"]
         values = {name: aligned(t, kernel.alignment) for name, t in zip(layer.parts, tensors)}
@@ -68,7 +76,8 @@ def write(
 
 
 def _locations(given: Ints, cells: int, context: Context) -> Tensor:
-    """As int32 on the device. Values that are already there are checked only under HAL_CHECK."""
+    """As int32 on the device. Values that are already there are checked later."""
+    context.deferred.run()
     device = context.driver.device
     if isinstance(given, Tensor) and given.device.type != "cpu":
         if given.device != device or given.dim() != 1 or given.dtype not in (torch.int, torch.long):
@@ -76,12 +85,19 @@ def _locations(given: Ints, cells: int, context: Context) -> Tensor:
                 f"locations is {given.dtype} {list(given.shape)} on {given.device}, and must be "
                 f"int32 or int64 [tokens] on {device} or the CPU"
             )
+        if context.driver.capturing():
+            return given.clamp(-1, cells).to(torch.int32)
         if not context.checking:
+            context.deferred.add(partial(_checked, download(given), cells))
             return given.clamp(-1, cells).to(torch.int32)
         given = given.cpu()
+    return to_device(_checked(given, cells).astype(np.int32), device)
+
+
+def _checked(given: Ints, cells: int) -> Array:
     found = as_ints("locations", given).clip(-1)
     used = found[found >= 0]
     require_range("a location", used, cells - 1, "pages * page_size", None)
     if len(twice := first_repeat(used)):
         raise HalError(f"location {used[twice[0]]} is written twice")
-    return to_device(found.astype(np.int32), device)
+    return found

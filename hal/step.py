@@ -1,10 +1,11 @@
 """A planned step: one call per layer."""
 
-from typing import Literal, overload
+from typing import Literal, NoReturn, overload
 
 from torch import Tensor
 
 from hal.dispatch import Dispatcher
+from hal.errors import HalError
 from hal.ops.attention import Attention, AttentionCall
 from hal.ops.conv import CausalConv, ConvCall
 from hal.ops.delta import DeltaCall, GatedDelta
@@ -28,6 +29,9 @@ class Step:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
+
+    def __reduce__(self) -> NoReturn:
+        raise HalError("a step cannot be copied or pickled: plan another")
 
     # fmt: off
     @overload

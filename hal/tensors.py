@@ -73,6 +73,14 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
+def host_bytes(tensor: Tensor) -> memoryview:
+    """Its elements in order. On an accelerator this waits."""
+    if not tensor.numel():
+        return memoryview(b"")
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+
+
 def to_device(array: Array, device: torch.device) -> Tensor:
     """A copy of a host array, made without waiting for the device."""
     copy = torch.from_numpy(np.array(array, order="C"))

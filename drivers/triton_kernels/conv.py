@@ -2,7 +2,8 @@
 
 A program owns some channels of several runs of tokens, and slides along them with the last inputs
 in registers. In prefill the runs follow each other in one row; in decode each is a row. Only a
-row's first run reads its ring, and the same run writes it.
+row's first run reads its ring, and the same run writes it and the span. So in prefill the spans are
+checked beforehand, by `prepare_conv`.
 """
 
 from collections.abc import Sequence
@@ -15,10 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 import hal
-from hal.plugins import Cache, ConvCall, Rows, Setup
+from hal import plugins
+from hal.plugins import SPAN, Cache, ConvCall, Rows, Setup
 
 from . import tiles
 from .language import (
+    DRAFTS,
     NEW,
     PAST,
     SLOT,
@@ -28,6 +31,7 @@ from .language import (
     entry_of,
     find_row,
     inline,
+    load_entry,
     load_floats,
     narrow,
     silu,
@@ -35,6 +39,7 @@ from .language import (
     when,
 )
 from .program import (
+    CHECKS,
     ROWS,
     Signature,
     TritonKernel,
@@ -46,7 +51,9 @@ from .program import (
     view,
     view_type,
 )
+from .span_language import continues, load_span, report, store_span, unmarked
 
+CHANNEL_TILE = tl.constexpr(plugins.CHANNEL_TILE)
 WIDEST = 9  # each tap holds a tile of weights and one of inputs in registers
 
 
@@ -91,27 +98,42 @@ def _tap(
 
 
 @triton.jit
-def tabulate(weight: Args, bias: Args, table: tl.tensor, S: tl.constexpr) -> None:
-    """Prefill has thousands of programs, and each then reads its taps as whole vectors."""
-    channel = tl.program_id(0) * S.block + tl.arange(0, S.block)
-    for tap in tl.static_range(S.width + 1):
-        tl.store(table + tap * S.blocks * S.block + channel, _tap(weight, bias, channel, tap, S))
+def prepare_conv(
+    weight: Args, bias: Args, table: tl.tensor, spans: Args, rows: Args, checks: Args,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Prefill has thousands of programs, and each then reads its taps as whole vectors. One more
+    program marks the rows to refuse."""
+    if tl.program_id(0) < S.blocks:
+        channel = tl.program_id(0) * S.block + tl.arange(0, S.block)
+        for tap in tl.static_range(S.width + 1):
+            found = _tap(weight, bias, channel, tap, S)
+            tl.store(table + tap * S.blocks * S.block + channel, found)
+    else:
+        for low in steps(0, rows[2], 128):
+            entry = entry_of(rows, tl.minimum(low + tl.arange(0, 128), rows[2] - 1))
+            new, past, drafts, _, _, source = load_entry(entry)
+            span = load_span(spans[0] + source * spans[1], past != 0, checks)
+            report(entry, ~continues(span, past, new, drafts, checks), rows, checks)
 
 
 @inline
-def _emit(window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
+def _emit(
+    window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, admitted: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
     y = taps[S.width]
     for tap in tl.static_range(S.width):
         y += window[tap].to(tl.float32) * taps[tap]
     if S.activation:
         y = silu(y, S.nvidia)
-    tl.store(target, narrow(y, target.dtype.element_ty), mask)
+    tl.store(target, narrow(tl.where(admitted, y, float("nan")), target.dtype.element_ty), mask)
 
 
 @triton.jit
 def conv(
-    x: Args, out: Args, weight: Args, bias: Args, table: tl.tensor, state: Args, rows: Args,
-    S: tl.constexpr,
+    x: Args, out: Args, weight: Args, bias: Args, table: tl.tensor, state: Args, spans: Args,
+    rows: Args, checks: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     work, run = tl.program_id(0) // S.blocks, tl.arange(0, S.runs)[:, None]
     if S.short:
@@ -130,6 +152,15 @@ def conv(
     reads = inputs + first.to(tl.int64) * x[1] + channel
     writes = out[0] + (start + first) * out[1] + channel
 
+    own_cell = tl.program_id(0) % S.blocks * S.block // CHANNEL_TILE
+    admitted = unmarked(entry, past != 0, rows, checks)
+    if S.short:
+        span = load_span(spans[0] + source * spans[1] + own_cell, past != 0, checks)
+        drafts = tl.load(entry + DRAFTS)
+        admitted &= continues(span, past, new, drafts, checks)
+    else:
+        drafts = 0
+
     line: Args = ()
     taps: Args = ()
     for i in tl.static_range(1 - S.width, 0):
@@ -144,19 +175,27 @@ def conv(
         else:
             taps += (tl.load(table + tap * S.blocks * S.block + channel),)
     for i in tl.static_range(S.run):
-        _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), S)
+        _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), admitted, S)
         line = line[1:]
     if S.short:
         for j in steps(S.run, tl.max(count)):
             window = line
             window += (tl.load(reads + x[1].to(tl.int64) * j, exists & (count > j), 0.0),)
-            _emit(window, taps, writes + out[1].to(tl.int64) * j, exists & (count > j), S)
+            _emit(window, taps, writes + out[1].to(tl.int64) * j, exists & (count > j), admitted, S)
             line = window[1:]
 
     if tile == 0:
+        if S.short:
+            refused = saves & ~admitted
+            if tl.max(refused.to(tl.int32)) > 0:
+                report(entry, refused, rows, checks)
+        saves = when(admitted, saves)
         # A fork copies every cell; a row in its own slot writes only its new tokens.
         saved = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)
         tl.debug_barrier()
+        cells = own_cell + tl.arange(0, (S.block + CHANNEL_TILE - 1) // CHANNEL_TILE)[None, :]
+        stored = saves & (cells * CHANNEL_TILE < S.channels)
+        store_span(spans[0] + slot * spans[1] + cells, past + new, drafts, stored, checks)
         for age in steps(0, tl.max(saved)):
             last = first * 0 + new - 1 - age
             mask = exists & (age < saved) & (past + last >= 0)
@@ -169,6 +208,7 @@ class TritonConv(TritonKernel[hal.CausalConv]):
     name = "triton-conv"
     specs = (hal.CausalConv,)
     roles = ("long", "short")
+    checks_spans = True
 
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
@@ -180,7 +220,8 @@ class TritonConv(TritonKernel[hal.CausalConv]):
         super().__init__(setup)
         spec, short = self.spec, setup.role == "short"
         found = tiles.conv(short)
-        found = found._replace(block=min(found.block, padded(spec.channels)))
+        block = max(found.block, plugins.CHANNEL_TILE)  # or two programs would share a span's cell
+        found = found._replace(block=min(block, padded(spec.channels)))
         self._sizes = sizes = Constants(
             channels=spec.channels,
             width=spec.width,
@@ -202,24 +243,30 @@ class TritonConv(TritonKernel[hal.CausalConv]):
             "bias": floats_type(1),
             "table": pointer(torch.float32),
             "state": view_type(dtype, channels, 2, (cache["state"] for cache in caches)),
+            "spans": view_type(torch.int32, 1, 1),
             "rows": ROWS,
+            "checks": CHECKS,
         }
-        self._states = by_cache(caches, lambda cache: view(cache["state"]))
+        unused = self.nothing.int()[None]
+        self._parts = by_cache(caches, lambda x: (view(x["state"]), view(x.get(SPAN, unused))))
         self._conv = self.compile(conv, self._sizes, **types)
         if not self._sizes.short:
-            self._tabulate = self.compile(tabulate, self._sizes, **types)
+            self._prepare = self.compile(prepare_conv, self._sizes, **types)
 
-    def plan(self, rows: Rows) -> tuple[int, Any]:
+    def plan(self, rows: Rows) -> tuple[int, Any, int]:
         sizes = self._sizes
         if sizes.short:
-            return cdiv(rows.count, sizes.runs) * sizes.blocks, rows.table
-        return (rows.tokens // (sizes.runs * sizes.run) + rows.count) * sizes.blocks, rows.table
+            work = cdiv(rows.count, sizes.runs)
+        else:
+            work = rows.tokens // (sizes.runs * sizes.run) + rows.count
+        return work * sizes.blocks, rows.table, int(rows.linked)
 
     def run(self, plan: Any, call: ConvCall, cache: Cache, workspace: Tensor) -> None:
-        programs, rows = plan
+        (programs, rows, linked), (state, spans) = plan, self._parts[id(cache)]
+        checks = call.fault, int(SPAN in cache), linked
         weight, bias, table = self.floats(call.weight), self.floats(call.bias), self.nothing
         if not self._sizes.short:
             table = workspace.view(torch.float32)
-            self._tabulate(self._sizes.blocks, weight, bias, table)
-        x, out, state = view(call.x), view(call.out), self._states[id(cache)]
-        self._conv(programs, x, out, weight, bias, table, state, rows)
+            self._prepare(self._sizes.blocks + 1, weight, bias, table, spans, rows, checks)
+        x, out = view(call.x), view(call.out)
+        self._conv(programs, x, out, weight, bias, table, state, spans, rows, checks)

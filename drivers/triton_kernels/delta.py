@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
+from hal.plugins import SPAN, Cache, DeltaCall, Rows, Scratch, Setup
 
 from . import delta_prefill_kernel, tiles
 from .delta_decode_kernel import delta_decode
@@ -93,16 +93,18 @@ class TritonDeltaPrefill(TritonDelta):
             own = replace(self._sizes, **layout._asdict())
             self._scan[layout] = self.compile(delta_prefill, own, **types)
 
-    def plan(self, rows: Rows) -> tuple[int, int, Any]:
+    def plan(self, rows: Rows) -> tuple[int, int, Any, int]:
         chunks = rows.tokens // self._sizes.chunk + rows.count
-        return chunks * self.heads, rows.count * self.heads * self._sizes.slices, rows.table
+        programs = rows.count * self.heads * self._sizes.slices
+        return chunks * self.heads, programs, rows.table, int(rows.linked)
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
-        (chunks, programs, table), (layout, parts) = plan, self.bound[id(cache)]
+        (chunks, programs, table, linked), (layout, parts) = plan, self.bound[id(cache)]
+        checks = call.fault, int(SPAN in cache), linked
         q, k, v, out = map(view, (call.q, call.k, call.v, call.out))
         scratch = *self._scratch.views(workspace).values(), self.setup.limits.tokens
         self._prepare(chunks, q, k, *self.gates(call), scratch, table)
-        self._scan[layout](programs, q, k, v, out, parts, scratch, table)
+        self._scan[layout](programs, q, k, v, out, parts, scratch, table, checks)
 
 
 class TritonDeltaDecode(TritonDelta):
@@ -138,19 +140,20 @@ class TritonDeltaDecode(TritonDelta):
                     own = replace(own, **tiles.delta_probe(self.ring)._asdict())
                     self._probe[layout] = self.compile(delta_probe, own, **types)
 
-    def plan(self, rows: Rows) -> tuple[bool, int, Any]:
-        return rows.max_new == 1, rows.count * self.heads, rows.table
+    def plan(self, rows: Rows) -> tuple[bool, int, Any, int]:
+        return rows.max_new == 1, rows.count * self.heads, rows.table, int(rows.linked)
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
-        (single, heads, table), (layout, parts) = plan, self.bound[id(cache)]
+        (single, heads, table, linked), (layout, parts) = plan, self.bound[id(cache)]
+        checks = call.fault, int(SPAN in cache), linked
         q, k, (g, beta) = view(call.q), view(call.k), self.gates(call)
         args = q, k, view(call.v), view(call.out), g, beta, parts
         program, programs = self._programs[single, layout], heads * self._sizes[single].slices
         if single:
-            program(programs, *args, table)
+            program(programs, *args, table, checks)
             return
         scratch = self.nothing
         if self._probes:
             scratch = self._scratch.views(workspace)["probes"]
             self._probe[layout](heads, q, k, g, parts, scratch, table)
-        program(programs, *args, scratch, table)
+        program(programs, *args, scratch, table, checks)

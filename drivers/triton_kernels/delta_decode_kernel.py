@@ -9,7 +9,15 @@ import triton.language as tl
 from .delta_language import EPSILON, fading, load_steps, ring_cells
 from .delta_window import settle, window, window_decays
 from .language import INTERPRETED, Args, entry_of, inline, load_entry, narrow
-from .ring_language import inside, load_position, load_rows, load_state, owner
+from .ring_language import (
+    admits_tile,
+    conclude,
+    inside,
+    load_position,
+    load_rows,
+    load_state,
+    owner,
+)
 
 
 @triton.jit
@@ -41,17 +49,19 @@ def _reads(state: tl.tensor, probe: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def delta_decode(
     q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, rows: Args,
-    S: tl.constexpr,
+    checks: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
-    row, group = load_entry(entry_of(rows, number)), head // S.group
-    new, past, _, start, _, source = row
+    entry, group = entry_of(rows, number), head // S.group
+    row = load_entry(entry)
+    new, past, drafts, start, slot, source = row
     at, age, token = window(row, S)
     if new == 0:
         return
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
     position = load_position(parts, source, head, first, past, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
     own = tl.load(k[0] + start * k[1] + group * k[2] + key, keyed, 0.0)
     query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
     wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
@@ -85,8 +95,10 @@ def delta_decode(
 
     scale = tl.rsqrt(length + EPSILON)
     added = step * scale * (wanted.to(tl.float32) - scale * known)
-    y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * S.scale)
+    gain = tl.where(admitted, S.scale, float("nan"))
+    y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * gain)
     target = out[0] + start * out[1] + head * out[2] + value
     tl.store(target, narrow(y, out[0].dtype.element_ty), valued)
     u = tl.where(fresh[:, None], added[None, :], u)
-    settle(g, parts, row, head, first, position, keys_at, keys, u, decay, S)
+    settle(g, parts, row, head, first, position, keys_at, keys, u, decay, admitted, S)
+    conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

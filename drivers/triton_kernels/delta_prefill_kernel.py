@@ -50,6 +50,8 @@ from .language import (
     steps,
 )
 from .ring_language import (
+    admits_tile,
+    conclude,
     in_base2,
     load_chunk,
     load_position,
@@ -207,15 +209,17 @@ def delta_prepare(
 
 @inline
 def _initial(
-    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """The source's checkpoint, with its ring replayed up to `past`."""
+    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: Args, checks: Args,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The source's checkpoint, with its ring replayed up to `past`. For a refused row, NaN."""
     source, past = tl.load(entry + SOURCE).to(tl.int64), tl.load(entry + PAST)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    state = load_state(parts[0], source, head, value, past, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
+    state = tl.where(admitted, load_state(parts[0], source, head, value, past, S), float("nan"))
     if not S.bare:
-        for low in steps(position, past, 16):
+        for low in steps(tl.where(admitted, position, past), past, 16):
             at = low + tl.arange(0, 16)
             keys, values, decays = ring_cells(parts, source, head, at, S)
             decays, exists = decay_cells(decays, at < past, key, S)
@@ -228,8 +232,9 @@ def _initial(
 
 @triton.jit
 def delta_prefill(
-    q: Args, k: Args, v: Args, out: Args, parts: Args, scratch: Args, rows: Args, S: tl.constexpr
-) -> None:
+    q: Args, k: Args, v: Args, out: Args, parts: Args, scratch: Args, rows: Args, checks: Args,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
     row, head, first = owner(S)
     entry = entry_of(rows, row)
     new, slot = tl.load(entry + NEW), tl.load(entry + SLOT).to(tl.int64)
@@ -246,7 +251,7 @@ def delta_prefill(
     outs = tokens_of(out, start, head, new, S.values, S.value_block, S)
     mixes = _scratch(scratch, MIXES, packed, head, new, S.chunk, S)
     writes = _scratch(scratch, WRITES, packed, head, new, S.key_block, S)
-    state = _initial(parts, entry, head, first, S)
+    state = _initial(parts, entry, head, first, rows, checks, S)
 
     index, zeros = tl.arange(0, S.chunk), tl.zeros([S.value_block, S.chunk], tl.float32)
     for low in steps(0, new, S.chunk, num_stages=S.stages):
@@ -271,4 +276,8 @@ def delta_prefill(
         store_chunk(
             outs, low, first, narrow(y, out[0].dtype.element_ty), S.values, S.value_block, S
         )
-    store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
+    end = tl.load(entry + PAST) + new
+    if admitted:
+        store_checkpoint(parts, slot, head, first, state, end, S)
+    conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)

@@ -13,7 +13,7 @@ import triton.language as tl
 from .delta_language import faded, inverse_length, load_steps, picked, precise, ring_cells, summed
 from .delta_window import load_block, settle, window, window_decays
 from .language import PACKED, Args, dot, entry_of, inline, load_entry, narrow, steps
-from .ring_language import in_base2, inside, load_position, load_rows, owner
+from .ring_language import admits_tile, conclude, in_base2, inside, load_position, load_rows, owner
 
 
 @inline
@@ -80,16 +80,17 @@ def delta_probe(
 @triton.jit
 def delta_verify(
     q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, scratch: tl.tensor,
-    rows: Args, S: tl.constexpr,
+    rows: Args, checks: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
     entry = entry_of(rows, number)
     row = load_entry(entry)
-    new, past, _, _, _, source = row
+    new, past, drafts, _, slot, source = row
     at, age, token = window(row, S)
     if new == 0:
         return
     position, fresh = load_position(parts, source, head, first, past, S), age >= 0
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
     block: tl.constexpr = min(S.block, S.key_block)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     queries_at = q[0] + token * q[1] + head // S.group * q[2]
@@ -146,8 +147,9 @@ def delta_verify(
         added = picked(u, age[:, None] == turn)
         u = tl.where(age[:, None] > turn, u - gain * scale * overlap * added, u)
         y = tl.where(age[:, None] >= turn, y + score * added, y)
-    y *= inverse_length(queries)[:, None] * S.scale
+    y *= inverse_length(queries)[:, None] * tl.where(admitted, S.scale, float("nan"))
     written = inside(value, S.values, S.value_block)[None, :]
     target = out[0] + token[:, None] * out[1] + head * out[2] + value
     tl.store(target, narrow(y, out[0].dtype.element_ty), fresh[:, None] & written)
-    settle(g, parts, row, head, first, position, window_at, keys, u, decay, S)
+    settle(g, parts, row, head, first, position, window_at, keys, u, decay, admitted, S)
+    conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

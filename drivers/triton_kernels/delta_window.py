@@ -64,7 +64,8 @@ def window_decays(
 @inline
 def settle(
     g: Args, parts: Args, row: Args, head: tl.tensor, first: tl.tensor, position: tl.tensor,
-    keys_at: tl.tensor, keys: tl.tensor, u: tl.tensor, decay: tl.tensor, S: tl.constexpr,
+    keys_at: tl.tensor, keys: tl.tensor, u: tl.tensor, decay: tl.tensor, admitted: tl.tensor,
+    S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Leave the window, whose keys lie at `keys_at`, in the slot's ring or its checkpoint."""
     new, past, drafts, _, slot, source = row
@@ -74,9 +75,10 @@ def settle(
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     written = inside(value, S.values, S.value_block)[None, :]
     keep, forks = past + new - drafts, (past == 0) | (slot != source)
-    folds = forks | (past + new - position + S.short > S.ring) | S.bare
+    folds = admitted & (forks | (past + new - position + S.short > S.ring) | S.bare)
     if not S.bare:
         held = tl.where(forks, fresh | old, fresh) & (at >= tl.where(folds, keep, 0))
+        held = when(admitted, held)
         new_keys, new_values, new_decays = ring_cells(parts, slot, head, at, S)
         if first == 0:
             cells, stored = decay_cells(new_decays, held, key, S)

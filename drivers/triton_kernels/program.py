@@ -54,6 +54,7 @@ Signature: TypeAlias = Type | tuple["Signature", ...]
 
 INT, STRIDE = Type("i32"), Type("i64")
 ROWS = (Type("*i32", VECTOR_BYTES), INT, INT)
+CHECKS = (Type("*i64", 8), INT, INT)  # as span_language has them
 
 
 def pointer(dtype: torch.dtype, align: int = VECTOR_BYTES) -> Type:

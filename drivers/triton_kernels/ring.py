@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 
 import hal
-from hal.plugins import Cache, Setup
+from hal.plugins import SPAN, Cache, Setup
 
 from ..gpu import machine_of
-from .program import ROWS, Signature, TritonKernel, by_cache, cdiv, padded, view, view_type
+from .program import CHECKS, ROWS, Signature, TritonKernel, by_cache, cdiv, padded, view, view_type
 
 MOST_KEYS, MOST_RING = 256, 64
 
@@ -29,6 +29,7 @@ def layout_of(cache: Cache) -> Layout:
 
 class TritonRing(TritonKernel[S]):
     decays: ClassVar[str]  # the name of the ring's third part
+    checks_spans = True
 
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
@@ -69,19 +70,22 @@ class TritonRing(TritonKernel[S]):
         }
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
-        """Of the arguments q, k, v, out, parts and rows."""
+        """Of the arguments q, k, v, out, parts, rows and checks."""
         keys, values = (view_type(self.setup.dtype, n, 2) for n in (self.keys, self.values))
         parts = tuple(
             view_type(part.dtype, part.shape[-1], len(part.shape), [c[n] for c in caches if n in c])
             for n, part in ((name, self.setup.parts[name]) for name in self._names)
         )
-        return {"q": keys, "k": keys, "v": values, "out": values, "parts": parts, "rows": ROWS}
+        tokens: dict[str, Signature] = {"q": keys, "k": keys, "v": values, "out": values}
+        span = view_type(torch.int32, 1, 2)
+        return tokens | {"parts": (*parts, span), "rows": ROWS, "checks": CHECKS}
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self.bound = by_cache(caches, lambda cache: (layout_of(cache), self._parts(cache)))
 
     def _parts(self, cache: Cache) -> tuple[Any, ...]:
-        if "position" in cache:
-            return tuple(view(cache[name]) for name in self._names)
         unused = self.nothing, 0, 0, 0
-        return view(cache["state"]), unused[:3], unused, unused, unused
+        span = view(cache[SPAN]) if SPAN in cache else (self.nothing.int(), 0, 0)
+        if "position" in cache:
+            return *(view(cache[name]) for name in self._names), span
+        return view(cache["state"]), unused[:3], unused, unused, unused, span

@@ -2,7 +2,7 @@
 
 A program holds its tile of the state as [values, keys], however the slot stores it. Decays are
 base-2 logarithms inside the kernels, and natural ones in the ring. `parts` are the slot's state,
-position, keys, values, and then its decays.
+position, keys, values, decays and span.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ import triton.language as tl
 
 from hal import plugins
 
-from .language import LOG2E, Args, dot, inline, narrow, rounded, when
+from .language import LOG2E, NEW, SOURCE, START, Args, dot, inline, narrow, rounded, steps, when
+from .span_language import admits, report, store_span
 
 POSITION_TILE = tl.constexpr(plugins.POSITION_TILE)
 # One token's decay is cut off here. Nothing survives it, and sums of decays stay precise.
@@ -104,6 +105,41 @@ def load_position(
     if not S.bare:
         position = tl.load(at_head(parts[1], slot, head) + first // POSITION_TILE, past > 0, 0)
     return position
+
+
+@inline
+def admits_tile(
+    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: Args, checks: Args
+) -> tl.tensor:
+    """Whether the row continues its source, by the tile whose first value is `first`."""
+    source = tl.load(entry + SOURCE).to(tl.int64)
+    return admits(at_head(parts[5], source, head) + first // POSITION_TILE, entry, rows, checks)
+
+
+@inline
+def conclude(
+    parts: Args, entry: tl.tensor, slot: tl.tensor, head: tl.tensor, first: tl.tensor,
+    length: tl.tensor, drafts: tl.tensor, admitted: tl.tensor, rows: Args, checks: Args,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Give the program's tile its new span, or report the row."""
+    tl.debug_barrier()
+    if admitted:
+        cell = first // POSITION_TILE + tl.arange(0, S.value_block // POSITION_TILE)
+        exists = inside(cell * POSITION_TILE, S.values, S.value_block)
+        store_span(at_head(parts[5], slot, head) + cell, length, drafts, exists, checks)
+    else:
+        report(entry, admitted == 0, rows, checks)
+
+
+@inline
+def poison(out: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr) -> None:
+    """Give a refused row NaN, in the program's tile."""
+    value, start = first + tl.arange(0, S.value_block), tl.load(entry + START).to(tl.int64)
+    nan = tl.full([S.value_block], float("nan"), tl.float32)
+    for token in steps(0, tl.load(entry + NEW)):
+        target = out[0] + (start + token) * out[1] + head * out[2] + value
+        tl.store(target, narrow(nan, out[0].dtype.element_ty), value < S.values)
 
 
 @inline

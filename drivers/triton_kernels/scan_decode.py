@@ -13,11 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hal.plugins import Cache, Rows, ScanCall
+from hal.plugins import SPAN, Cache, Rows, ScanCall
 
 from . import tiles
 from .language import Args, dot, entry_of, load_entry, load_floats, narrow, silu, steps
-from .ring_language import in_base2, load_position, load_rows, load_state, product, store_checkpoint
+from .ring_language import (
+    admits_tile,
+    conclude,
+    in_base2,
+    load_position,
+    load_rows,
+    load_state,
+    poison,
+    product,
+    store_checkpoint,
+)
 from .scan import TritonScan
 from .scan_language import Shape, fold, rate_of, ring_cells, step_of
 
@@ -28,13 +38,14 @@ class Constants(Shape):
     single: bool  # every row has one new token, so sums beat the matrix unit
     block: int  # values that a program takes at a time
     warps: int
+    registers: int | None
     stages: int = 1
 
 
 @triton.jit
 def scan_decode(
     q: Args, k: Args, v: Args, z: Args, out: Args, dt: Args, dt_bias: Args, A: Args, D: Args,
-    parts: Args, rows: Args, S: tl.constexpr,
+    parts: Args, rows: Args, checks: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     first = tl.program_id(0) % S.slices * S.value_block
     head = (tl.program_id(0) // S.slices % S.heads).to(tl.int64)
@@ -45,8 +56,13 @@ def scan_decode(
     block: tl.constexpr = min(S.block, S.value_block)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, block)
     position = load_position(parts, source, head, first, past, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
     if block == S.value_block:  # start the one large load before all the small ones
         state = load_state(parts[0], source, head, value, past, S)
+    conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)
+    if admitted == 0:
+        poison(out, entry, head, first, S)
+        return
 
     end, group = past + new, head // S.group
     at = end - S.ring + tl.arange(0, S.ring)
@@ -139,13 +155,14 @@ class TritonScanDecode(TritonScan):
                 own = replace(sizes, **layout._asdict(), gated=gated)
                 self._programs[single, layout, gated] = self.compile(scan_decode, own, **types)
 
-    def plan(self, rows: Rows) -> tuple[bool, int, Any]:
+    def plan(self, rows: Rows) -> tuple[bool, int, Any, int]:
         single = rows.max_new == 1
-        return single, rows.count * self._per_row[single], rows.table
+        return single, rows.count * self._per_row[single], rows.table, int(rows.linked)
 
     def run(self, plan: Any, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
-        single, programs, table = plan
+        single, programs, table, linked = plan
         (layout, parts), floats = self.bound[id(cache)], self.floats
         numbers = floats(call.dt, 2), floats(call.dt_bias), floats(call.A), floats(call.D)
         program = self._programs[single, layout, call.z is not None]
-        program(programs, *self.activations(call), *numbers, parts, table)
+        checks = call.fault, int(SPAN in cache), linked
+        program(programs, *self.activations(call), *numbers, parts, table, checks)

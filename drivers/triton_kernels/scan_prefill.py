@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
+from hal.plugins import SPAN, Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 
 from . import tiles
 from .program import cdiv, pointer
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     span: int
     segments: int
     summaries: int  # the segments that may belong to a cut row
+    linked: int
 
 
 class TritonScanPrefill(TritonScan):
@@ -82,12 +83,12 @@ class TritonScanPrefill(TritonScan):
         whole = rows.tokens // span
         chunks = rows.tokens // self._sizes[few].chunk + rows.count
         # Rows come longest first, so those that are cut own the first segments.
-        return Plan(
-            few, rows.table, chunks, span, whole + rows.count, whole + min(whole, rows.count)
-        )
+        segments, summaries = whole + rows.count, whole + min(whole, rows.count)
+        return Plan(few, rows.table, chunks, span, segments, summaries, int(rows.linked))
 
     def run(self, plan: Plan, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
-        few, table, chunks, span, segments, summaries = plan
+        few, table, chunks, span, segments, summaries, linked = plan
+        rows = table, (call.fault, int(SPAN in cache), linked)
         q, k, v, z, out = self.activations(call)
         A, (layout, parts) = self.floats(call.A), self.bound[id(cache)]
         scratch = tuple(self._scratch.views(workspace).values())
@@ -96,8 +97,8 @@ class TritonScanPrefill(TritonScan):
             self._prepare[few](chunks * cdiv(self._sizes[few].heads, 16), *dt, A, scratch, table)
         if summaries:
             summarise = self._summarise[layout]
-            summarise(summaries * self._per_segment, k, v, A, parts, scratch, table, span)
+            summarise(summaries * self._per_segment, k, v, A, parts, scratch, *rows, span)
         self._scan[few, layout, call.z is not None](
             segments * self._per_segment,
-            *(q, k, v, z, out, A, self.floats(call.D), parts, scratch, table, span, summaries),
+            *(q, k, v, z, out, A, self.floats(call.D), parts, scratch, *rows, span, summaries),
         )

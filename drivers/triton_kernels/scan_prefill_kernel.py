@@ -34,6 +34,8 @@ from .language import (
     steps,
 )
 from .ring_language import (
+    admits_tile,
+    conclude,
     in_base2,
     load_chunk,
     load_position,
@@ -107,13 +109,15 @@ def _advance(
 
 @inline
 def _initial(
-    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """The source's checkpoint, with its ring replayed up to `past`."""
+    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: Args, checks: Args,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The source's checkpoint, with its ring replayed up to `past`. For a refused row, NaN."""
     source, past = tl.load(entry + SOURCE).to(tl.int64), tl.load(entry + PAST)
     value = first + tl.arange(0, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    state = load_state(parts[0], source, head, value, past, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
+    state = tl.where(admitted, load_state(parts[0], source, head, value, past, S), float("nan"))
     if not S.bare:  # noqa: SIM102 - this condition is a constant, and the next is not
         if position < past:
             at = past - S.ring + tl.arange(0, S.ring)
@@ -145,8 +149,8 @@ def _first_chunk(entry: tl.tensor, item: tl.tensor, span: tl.tensor, S: tl.const
 
 @triton.jit
 def summarise(
-    k: Args, v: Args, A: Args, parts: Args, scratch: Args, rows: Args, span: tl.tensor,
-    S: tl.constexpr,
+    k: Args, v: Args, A: Args, parts: Args, scratch: Args, rows: Args, checks: Args,
+    span: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """For a row's first segment, the state before it. For the others, what the one before adds."""
     item, head, first = owner(S)
@@ -155,7 +159,8 @@ def summarise(
     if (new <= span) | (segment * span >= new):
         return
     if segment == 0:
-        tl.store(_summary(scratch, tl.program_id(0), S), _initial(parts, entry, head, first, S))
+        initial = _initial(parts, entry, head, first, rows, checks, S)
+        tl.store(_summary(scratch, tl.program_id(0), S), initial)
     else:
         begin = (segment - 1) * span
         start = tl.load(entry + START).to(tl.int64) + begin
@@ -176,7 +181,7 @@ def summarise(
 @triton.jit
 def scan_prefill(
     q: Args, k: Args, v: Args, z: Args, out: Args, A: Args, D: Args, parts: Args, scratch: Args,
-    rows: Args, span: tl.tensor, segmented: tl.tensor, S: tl.constexpr,
+    rows: Args, checks: Args, span: tl.tensor, segmented: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     item, head, first = owner(S)
     entry, segment = entry_of(rows, item), item * 0
@@ -195,7 +200,7 @@ def scan_prefill(
         gates = tokens_of(z, start, head, count, S.values, S.value_block, S)
     rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
     if new <= span:
-        state = _initial(parts, entry, head, first, S)
+        state = _initial(parts, entry, head, first, rows, checks, S)
     else:
         program = tl.program_id(0) - segment * (S.heads * S.slices)
         state = tl.load(_summary(scratch, program, S))
@@ -228,5 +233,11 @@ def scan_prefill(
         y = narrow(y, out[0].dtype.element_ty)
         store_chunk(outs, low, first, y, S.values, S.value_block, S)
 
-    if begin + count == new:
-        store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)
+    if begin + count == new:  # asking again spares the loop a register
+        admitted, end = (
+            admits_tile(parts, entry, head, first, rows, checks),
+            tl.load(entry + PAST) + new,
+        )
+        if admitted:
+            store_checkpoint(parts, slot, head, first, state, end, S)
+        conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)

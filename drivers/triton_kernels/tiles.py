@@ -135,6 +135,7 @@ class DecodeTiles(NamedTuple):
     value_block: int
     block: int  # of those values, at a time
     warps: int
+    registers: int | None = None
 
 
 def scan_decode(
@@ -149,8 +150,10 @@ def scan_decode(
         found = DecodeTiles(32, 32, 4)
     elif shape.key_major or shape.key_dim <= 64:
         found = DecodeTiles(128, 32, 2)
+    elif single:
+        found = DecodeTiles(64, 16, 2, 128 if ring == 16 else None)
     else:
-        found = DecodeTiles(64, 16, 2 if single else 1)
+        found = DecodeTiles(64, 16, 1)
     return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers
 
 

@@ -13,6 +13,7 @@ from hal.bench.check import STATE_BOUND, Check, sampled_rows, worst_error
 from hal.bench.mixers import LAYER, Mixer
 from hal.bench.timer import Trial, uses_graphs
 from hal.bench.workloads import Workload
+from hal.cache.envelope import sealed
 
 GROWTH = 1 << 16  # tokens that a sequence may gain while it is timed
 
@@ -67,7 +68,7 @@ class Sequences:
         blank = self.runtime.export_sequence(0, slot=0)
         for slot, past, state in zip(self.slots, self.past, states, strict=True):
             entries = {"length": torch.full_like(blank["length"], past), f"{LAYER}/state": state}
-            self.runtime.import_sequence(blank | entries, slot=slot)
+            self.runtime.import_sequence(sealed(blank | entries), slot=slot)
 
     def plan(self, new: Sequence[int], drafts: int = 0) -> None:
         self._new = list(new)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hal.cache.groups import Group
 from hal.errors import INT32_MAX, HalError, require_int
 from hal.fields import ByGroup, for_group
+from hal.limits import Limits
 
 UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)
@@ -69,13 +70,13 @@ def most_units(group: Group) -> int:
 
 def count_units(
     groups: Mapping[str, Group],
-    rows: int,
+    limits: Limits,
     num_pages: ByGroup[int] | None,
     num_slots: ByGroup[int] | None,
     memory: int | str | None,
     align: Alignment,
 ) -> dict[str, int]:
-    """Pages or slots by group. Paged groups that were given none share `memory` equally."""
+    """Pages or slots by group. Paged groups that were given none share `memory`."""
     counts: dict[str, int] = {}
     for name, group in groups.items():
         option = f"num_{group.unit}s"
@@ -83,19 +84,43 @@ def count_units(
         if given is not None:
             counts[name] = require_int(option, given, most=most_units(group))
         elif not group.paged:
-            counts[name] = rows
+            counts[name] = limits.rows
     unsized = [name for name in groups if name not in counts]
     if memory is None:
         if unsized:
             raise HalError(f"cache group {unsized[0]!r} needs num_pages= or memory=")
         return counts
+    sequences = max([limits.rows, *(counts[n] for n, g in groups.items() if not g.paged)])
+    enough = {name: _window_pages(groups[name], sequences, limits) for name in unsized}
+    return share_memory(groups, counts, enough, parse_bytes("memory", memory), align)
+
+
+def _window_pages(group: Group, sequences: int, limits: Limits) -> int:
+    """For so many sequences, and the new tokens of a step, of which each row may begin a page."""
+    decoding = sequences * group.held_by_a_sequence(limits.context, limits.drafts)
+    return decoding + limits.tokens // group.page_size + limits.rows
+
+
+def share_memory(
+    groups: Mapping[str, Group],
+    counts: Mapping[str, int],
+    enough: Mapping[str, int],
+    budget: int,
+    align: Alignment,
+) -> dict[str, int]:
+    """The groups without a count get equal counts, as large as fit. But any whose window is
+    narrower than another's gets no more than `enough`."""
+    reach = {name: group.window or math.inf for name, group in groups.items() if name not in counts}
+    most_of = {name: enough[name] for name in reach if reach[name] < max(reach.values())}
+
+    def shares(pages: int) -> dict[str, int]:
+        return {name: counts.get(name) or min(pages, most_of.get(name, pages)) for name in groups}
 
     def needed(pages: int) -> int:
-        return lay_out(groups, counts | dict.fromkeys(unsized, pages), align).allocation
+        return lay_out(groups, shares(pages), align).allocation
 
-    budget = parse_bytes("memory", memory)
     if needed(1) > budget:
         least = ", ".join(f"{counts.get(n, 1)} {g.unit}s in {n!r}" for n, g in groups.items())
         raise HalError(f"memory is {budget} bytes, and the least is {needed(1)}, for {least}")
-    most = min((most_units(groups[name]) for name in unsized), default=1)
-    return counts | dict.fromkeys(unsized, bisect_right(range(1, most + 1), budget, key=needed))
+    most = min((most_units(groups[name]) for name in reach), default=1)
+    return shares(bisect_right(range(1, most + 1), budget, key=needed))

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from hal.cache.budget import Alignment, count_units, lay_out, most_units
+from hal.cache.budget import Alignment, lay_out, most_units, share_memory
 from hal.cache.groups import Group
 from hal.errors import INT32_MAX, HalError
 
@@ -23,14 +23,7 @@ class Fit:
         return max(paged, key=lambda group: group.window or math.inf, default=None)
 
     def units(self, group: Group, context: int) -> int:
-        """The most pages or slots that one sequence holds while it decodes."""
-        if not group.paged:
-            return 1
-        pages = -(-context // group.page_size)
-        if group.window is None:
-            return pages
-        # A step reaches window + drafts tokens, of which the first may end a page.
-        return min(pages, 1 - (1 - group.window - self.drafts) // group.page_size)
+        return group.held_by_a_sequence(context, self.drafts)
 
     def counts(self, sequences: int, context: int, memory: int | None = None) -> dict[str, int]:
         pages = self._wanted(sequences, context)
@@ -40,9 +33,10 @@ class Fit:
                     f"{sequences} sequences of {context} tokens need {pages[name]} {group.unit}s "
                     f"in {name!r}, and a group has at most {most_units(group)}"
                 )
-        if memory is not None and self.widest:
-            del pages[self.widest.name]
-        return count_units(self.groups, sequences, pages, sequences, memory, self.align)
+        if memory is None:
+            return pages
+        slots = {name: pages[name] for name, group in self.groups.items() if not group.paged}
+        return share_memory(self.groups, slots, pages, memory, self.align)
 
     def require(self, memory: int, sequences: int, context: int) -> None:
         least = lay_out(self.groups, self.counts(sequences, context), self.align).allocation

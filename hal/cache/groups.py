@@ -3,11 +3,11 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from hal.checking import SPAN
 from hal.errors import HalError, require_int
 from hal.fields import ByGroup, for_group
 from hal.ops.base import Cache, Part, Spec, StateSpec
 from hal.ops.paged import PagedSpec
+from hal.ops.span import SPAN
 
 DEFAULT_PAGE_SIZE = 16
 
@@ -30,6 +30,16 @@ class Group:
     def owners(self) -> list["Layer"]:
         return [layer for layer in self.layers if layer.owner is None]
 
+    def held_by_a_sequence(self, context: int, drafts: int) -> int:
+        """The most pages or slots that one holds while it decodes."""
+        if not self.paged:
+            return 1
+        pages = -(-context // self.page_size)
+        if self.window is None:
+            return pages
+        # A step reaches window + drafts tokens, of which the first may end a page.
+        return min(pages, 1 - (1 - self.window - drafts) // self.page_size)
+
 
 @dataclass(eq=False)
 class Layer:
@@ -39,6 +49,8 @@ class Layer:
     owner: "Layer | None" = None  # whose cache it reads
     parts: dict[str, Part] = field(default_factory=dict)
     cache: Cache = field(default_factory=dict)
+    # If it is bound without its span: by slot, the span and a fingerprint of what hal left there.
+    left: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def bare(self) -> bool:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from hal.cache.budget import Alignment, lay_out, most_units
 from hal.cache.groups import Group, Layer, find_layer
-from hal.checking import SPAN
 from hal.errors import HalError, require_int
 from hal.ops.base import Cache, Part, StateSpec
+from hal.ops.span import SPAN
 from hal.plugins.driver import Driver
 from hal.tensors import overlaps_itself
 

@@ -7,16 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hal import checking
+from hal.cache import envelope
+from hal.cache.copies import check_units
 from hal.cache.groups import Group, Layer, window_of
+from hal.cache.scales import Scales, quantised_parts
 from hal.cache.signature import Signature
 from hal.errors import HalError, require_int
-from hal.fields import Array, as_ints, first_repeat, for_group, on_host, require_range
+from hal.fields import as_ints, for_group, on_host
+from hal.history import host
 from hal.ops.base import Part, StateSpec
+from hal.ops.span import SPAN, span_after
 from hal.tensors import as_bits, to_device
-
-FORMAT = 1
-_HEADER = ("format", "length", "model")
 
 
 class _Place(NamedTuple):
@@ -35,69 +36,77 @@ class _Place(NamedTuple):
 
 class Transfer:
     def __init__(
-        self, groups: Mapping[str, Group], context: int, dtype: torch.dtype, device: torch.device
+        self,
+        groups: Mapping[str, Group],
+        context: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        scales: Scales,
     ) -> None:
         self._groups, self._context, self._dtype, self._device = groups, context, dtype, device
-        self._signature = Signature(groups, dtype)
+        self._signature, self._scales = Signature(groups, dtype), scales
+        owners = (layer for group in groups.values() for layer in group.owners)
+        self._scale_keys = {
+            f"{layer.name}/{part}_scale": (layer, part)
+            for layer in owners
+            for part in quantised_parts(layer)
+        }
 
-    def export(self, length: int, pages: Any, slot: Any) -> dict[str, Tensor]:
+    def export(self, length: int, pages: Any, slot: Any, identity: str | None) -> dict[str, Tensor]:
         length = require_int("length", length, 0, self._context)
-        data = {"format": torch.tensor(FORMAT), "length": torch.tensor(length)}
-        data["model"] = self._signature.tensor()
+        data = {"length": torch.tensor(length), "model": self._signature.tensor()}
+        known = self._scales.known()
+        for key, (layer, part) in self._scale_keys.items():
+            if (layer.name, part) in known:
+                data[key] = torch.tensor(known[layer.name, part], dtype=torch.float64)
         for place in self._places(length, pages, slot):
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
-                checking.verify(place.layer.name, cache, [place.slot], [length], [length])
+                host.verify(place.layer, [place.slot], [(length, 0, 0)])
                 data[place.key] = spec._export(place.slot_parts(), length)
             else:
                 data[place.key] = as_bits(cache[place.part])[place.cells].view(place.form.dtype)
         # Indexing keeps the axis order of an engine's own tensors, and safetensors takes one order.
-        return {key: tensor.contiguous() for key, tensor in data.items()}
+        return envelope.sealed({key: x.contiguous() for key, x in data.items()}, identity)
 
-    def restore(self, data: Mapping[str, Tensor], pages: Any, slot: Any) -> None:
+    def restore(
+        self, data: Mapping[str, Tensor], pages: Any, slot: Any, identity: str | None
+    ) -> None:
         if not isinstance(data, Mapping):
             raise HalError(f"data must be a dict from export_sequence, not {data!r:.80}")
-        if (version := _number(data, "format")) != FORMAT:
-            raise HalError(f"the sequence has format {version}, and this hal reads {FORMAT}")
-        self._signature.check(_tensor(data, "model"))
-        length = require_int("length", _number(data, "length"), 0, self._context)
+        header = envelope.header_keys(data)
+        self._signature.check(envelope.tensor(data, "model"))
+        length = require_int("length", envelope.number(data, "length"), 0, self._context)
         places = list(self._places(length, pages, slot))
-        if extra := set(data) - {*_HEADER, *(place.key for place in places)}:
+        if extra := set(data) - {*header, *self._scale_keys, *(place.key for place in places)}:
             names = sorted(extra, key=str)
             raise HalError(f"the sequence holds {names!r:.200}, which no layer here has")
-        for key, form, *_ in places:
-            found = _tensor(data, key)
+        scales = {key: self._scale_keys[key] for key in data if key in self._scale_keys}
+        forms = {place.key: place.form for place in places}
+        for key, form in (forms | dict.fromkeys(scales, Part((), torch.float64))).items():
+            found = envelope.tensor(data, key)
             if (found.shape, found.dtype) != (form.shape, form.dtype):
                 raise HalError(
                     f"{key!r} is {found.dtype} {list(found.shape)}, and must be "
                     f"{form.dtype} {list(form.shape)}"
                 )
+        envelope.check(data, identity)
+        for place in places:
+            if isinstance(place.layer.spec, StateSpec):
+                _require_fits(place.key, data[place.key], place.layer.parts["state"].dtype)
+        self._scales.adopt({(x.name, part): float(data[key]) for key, (x, part) in scales.items()})
+
         for place in places:
             spec, cache = place.layer.spec, place.layer.cache
             values = data[place.key].detach().to(self._device)
             if isinstance(spec, StateSpec):
                 spec._import(place.slot_parts(), length, values)
-                checking.record(cache, [place.slot], [length], [length])
+                if SPAN in cache:
+                    cache[SPAN][place.slot] = torch.tensor(span_after(length, 0)).int().item()
+                elif self._device.type == "cpu":
+                    host.remember(place.layer, [place.slot], [(length, 0)])
             else:
                 as_bits(cache[place.part])[place.cells] = as_bits(values)
-
-    def copy_pages(self, pairs: Any) -> None:
-        moves = []
-        for group in self._groups.values():
-            given = for_group("pairs", pairs, group.name, self._groups)
-            if not group.paged or given is None:
-                continue
-            found = as_ints("pairs", given, axes=2)
-            if len(found) and found.shape[1] != 2:
-                raise HalError(f"a pair is (source, target), not {found[0].tolist()}")
-            found = found.reshape(-1, 2)
-            _check_pages(group, found[:, 0], distinct=False)
-            _check_pages(group, found[:, 1], distinct=True)
-            moves.append((group, to_device(found.T, self._device)))
-        for group, (sources, targets) in moves:
-            for layer in group.owners:
-                for part in map(as_bits, layer.cache.values()):
-                    part[targets] = part[sources]
 
     def _places(self, length: int, pages: Any, slot: Any) -> Iterator[_Place]:
         for group in self._groups.values():
@@ -130,7 +139,7 @@ class Transfer:
             if len(pages) <= page[-1]:
                 raise HalError(f"{length} tokens need {page[-1] + 1} pages, not {len(pages)}")
             table = as_ints("pages", pages[page[0] : page[-1] + 1])
-            _check_pages(group, table, distinct=True)
+            check_units(group, table, distinct=True)
             page = table[page - page[0]]
         return to_device(page, self._device), to_device(offset, self._device)
 
@@ -139,23 +148,7 @@ def _first_kept(length: int, window: int | None) -> int:
     return 0 if window is None else max(0, length - window + 1)
 
 
-def _check_pages(group: Group, pages: Array, distinct: bool) -> None:
-    require_range("a page", pages, group.count - 1, f"{group.name!r} has {group.count}", None)
-    if distinct and len(twice := first_repeat(pages)):
-        raise HalError(f"page {pages[twice[0]]} of {group.name!r} is named twice")
-
-
-def _tensor(data: Mapping[str, Tensor], key: str) -> Tensor:
-    value = data.get(key)
-    if not isinstance(value, Tensor):
-        raise HalError(f"the sequence lacks the tensor {key!r}")
-    if value.is_meta or value.is_nested or value.layout != torch.strided:
-        raise HalError(f"{key!r} must be a dense tensor that holds its values")
-    return value
-
-
-def _number(data: Mapping[str, Tensor], key: str) -> int:
-    value = _tensor(data, key)
-    if value.numel() != 1 or value.is_floating_point() or value.is_complex():
-        raise HalError(f"the sequence lacks the integer tensor {key!r}")
-    return int(value)
+def _require_fits(key: str, state: Tensor, stored: torch.dtype) -> None:
+    if state.dtype != stored and (state.isfinite() & ~state.to(stored).isfinite()).any():
+        largest = float(state.nan_to_num(0, 0, 0).abs().max())
+        raise HalError(f"{key!r} holds {largest:.3g}, which this layer's {stored} state cannot")

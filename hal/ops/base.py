@@ -49,6 +49,7 @@ class Call:
 
     out: Tensor = field(init=False)
     lse: Tensor | None = field(init=False, default=None)
+    fault: Tensor = field(init=False)  # of a state layer: where a kernel reports a refused row
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,9 @@ from torch import Tensor
 from hal.errors import HalError
 from hal.limits import Limits
 from hal.ops.base import Arg, Cache, Call, Part, StateSpec
+from hal.ops.span import SPAN
+
+CHANNEL_TILE = 256  # channels that share a cell of the span
 
 
 @dataclass(slots=True)
@@ -54,7 +57,10 @@ class CausalConv(StateSpec):
         return (self.channels,)
 
     def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
-        return {"state": Part((self.width + limits.drafts, self.channels), dtype)}
+        return {
+            "state": Part((self.width + limits.drafts, self.channels), dtype),
+            SPAN: Part((-(-self.channels // CHANNEL_TILE),), torch.int32),
+        }
 
     def _exported(self, dtype: torch.dtype) -> Part:
         return Part((self.width - 1, self.channels), dtype)

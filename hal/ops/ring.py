@@ -1,9 +1,9 @@
 """What the mixers with a matrix state share: a slot holds a checkpoint and a ring.
 
 `state` is the checkpoint, and `position` the tokens in it, once for each tile of 16 values, so
-that programs which own different tiles share no written cell. The other parts are the ring of
-the inputs since, in which position p has cell p % ring. Only tokens that cannot be withdrawn are
-ever folded into the checkpoint.
+that programs which own different tiles share no written cell. `span` has the same tiles. The other
+parts are the ring of the inputs since, in which position p has cell p % ring. Only tokens that
+cannot be withdrawn are ever folded into the checkpoint.
 """
 
 from abc import abstractmethod
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hal.limits import Limits
 from hal.ops.base import Cache, Part, StateSpec
+from hal.ops.span import SPAN
 
 POSITION_TILE = 16
 
@@ -46,9 +47,9 @@ class RingSpec(StateSpec):
 
     def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
         heads, values = self._out()
-        position = Part((heads, -(-values // POSITION_TILE)), torch.int32)
+        by_tile = Part((heads, -(-values // POSITION_TILE)), torch.int32)
         ring = self._ring(ring_cells(limits, dtype), dtype)
-        return {"state": self._state(), "position": position} | ring
+        return {"state": self._state(), "position": by_tile, **ring, SPAN: by_tile}
 
     def _export(self, slot: Cache, length: int) -> Tensor:
         state = slot["state"].to(torch.float32, memory_format=torch.contiguous_format, copy=True)

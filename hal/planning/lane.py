@@ -1,5 +1,6 @@
 """A lane's fixed buffers: the metadata of one step, and a workspace."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hal.errors import HalError
 from hal.fields import Array
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Lane:
         self.number, self.workspace = number, workspace
         self.serial = 0  # of the step that owns the lane
         self.step: object = None  # keeps its plans' tensors until their kernels are ordered
+        self._in_use = threading.RLock()
         self._driver = driver
         self._pivot = self._low = self._high = tables + -tables % TABLE_ALIGN
         self.first_held = self._pivot + lists
@@ -52,6 +55,16 @@ class Lane:
         # Slicing a tensor takes microseconds, and successive steps mostly ask for the same slices.
         self.span = lru_cache(KEPT_SPANS)(partial(self.device.narrow, 0))  # of (offset, size)
         self.workspace_from = lru_cache(KEPT_SPANS)(lambda offset: workspace[offset:])
+
+    def __enter__(self) -> None:
+        """For the length of a plan or a call."""
+        if not self._in_use.acquire(blocking=False):
+            raise HalError(
+                f"another thread is using lane {self.number}: give each thread a lane of its own"
+            )
+
+    def __exit__(self, *error: object) -> None:
+        self._in_use.release()
 
     def begin(self, held: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Retire the lane's step. `held` are the next one's device tensors, with their places."""

@@ -1,6 +1,7 @@
 """The lanes of a runtime, and planning a step on one."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -70,7 +71,8 @@ class Planner:
 
     def retire(self) -> None:
         for lane in self._lanes:
-            lane.begin()
+            with lane:
+                lane.begin()
 
     def uncapturable(self, bucket: Bucket) -> str | None:
         check_bucket(bucket, self._limits)
@@ -104,6 +106,22 @@ class Planner:
         if after is not None and after.context is not self._context:
             raise HalError("after= is a step of another runtime")
         chosen = self._chosen(names)
+        with lane:
+            self._context.faults.raise_any()
+            self._context.deferred.run()
+            return self._plan(batch, lane, bucket, after, chosen, check, most_keys)
+
+    def _plan(
+        self,
+        batch: Batch,
+        lane: Lane,
+        bucket: Bucket | None,
+        after: Dispatcher | None,
+        chosen: Sequence[Group],
+        check: bool,
+        most_keys: int,
+    ) -> Dispatcher:
+        limits = self._limits
         held: list[tuple[int, Tensor]] = []
         if self._context.device_lengths and resident.holds_any(batch, self._device):
             (live, pages, slots), held = self._admit_resident(batch, lane, bucket, chosen, check)
@@ -123,11 +141,17 @@ class Planner:
         }
         if self._ragged:
             schedules[None] = scheduler.ragged(keys)
-        step = Dispatcher(self._context, lane, live, key_total, batch._cut, bucket, after)
+        step = Dispatcher(
+            self._context, lane, live, key_total, batch._cut, bucket, after, on_device=bool(held)
+        )
         for service in self._services:
             if (own := service.group) in schedules:
                 step.prepare(service, schedules[own], slots.get(own) if own else None)
         lane.upload()
+        if held and check and self._device.type != "cpu":
+            later = resident.downloading(batch, self._device, self._groups)
+            self._context.deferred.add(partial(self._admit, later, bucket, chosen, check))
+        self._context.scales.watch(lane.number, runs=live.tokens > 0)
         lane.step = step
         return step
 

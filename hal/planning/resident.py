@@ -6,6 +6,7 @@ the device add the value itself.
 """
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,9 @@ from torch import Tensor
 
 from hal.batch import Batch, Live, known_past, stays, without_past
 from hal.cache.groups import Group
+from hal.deferred import download
 from hal.errors import HalError, require_int
-from hal.fields import Array, as_ints, each_group, for_group, on_host, pick, require_range
+from hal.fields import Array, as_ints, each_group, for_group, largest, on_host, pick, require_range
 from hal.limits import Bucket, Limits
 from hal.planning.admission import (
     Admitted,
@@ -62,11 +64,29 @@ def unknown_rows(batch: Batch) -> Array:
 def downloaded(batch: Batch, device: torch.device) -> Batch:
     """With every field on the host. This waits for the device."""
 
-    def download(value: Any, _: str | None) -> Any:
+    def read(value: Any, _: str | None) -> Any:
         return value.cpu() if is_held(value, batch, device) else value
 
-    fields = {name: each_group(getattr(batch, name), download) for name in FIELDS}
+    fields = {name: each_group(getattr(batch, name), read) for name in FIELDS}
     whole = batch._whole and (downloaded(batch._whole[0], device), batch._whole[1])
+    return replace(batch, **fields, _whole=whole)
+
+
+def downloading(batch: Batch, device: torch.device, groups: Mapping[str, Group]) -> Batch:
+    """The same for a deferred check, so without a wait, and with nothing that the engine may
+    change meanwhile. Tables are cut to what `max_past` lets the rows reach."""
+    smallest = min((group.page_size for group in groups.values() if group.paged), default=1)
+    most = largest(as_ints("past", batch.past)) if batch.max_past is None else batch.max_past
+    width = -(-(most + largest(as_ints("new", batch.new))) // smallest)
+
+    def kept(value: Any, _: str | None) -> Any:
+        if not is_held(value, batch, device):
+            return deepcopy(value)
+        return download(value[:, :width] if value.dim() == 2 else value)
+
+    names = (*FIELDS, "new", "drafts", "snapshots", "known_past")
+    fields = {name: each_group(getattr(batch, name), kept) for name in names}
+    whole = batch._whole and (downloading(batch._whole[0], device, groups), batch._whole[1])
     return replace(batch, **fields, _whole=whole)
 
 

@@ -25,7 +25,9 @@ class Column(IntEnum):
     DRAFTS = 4
     SLOT = 5
     SOURCE = 6
-    KEYS = 7  # where the row's page table starts in the buffer; for ragged attention, its keys
+    # Where the row's page table starts in the buffer. For ragged attention, its keys. For `linked`
+    # rows, where their mark is in the buffer.
+    KEYS = 7
 
 
 COLUMNS = len(Column)
@@ -39,7 +41,8 @@ class Rows:
 
     State kernels get simple rows. A long one has no drafts: it takes the state of `sources` at
     `past`, runs `new` tokens, possibly none, and leaves a checkpoint and an empty ring in `slots`.
-    Long rows come longest first. Snapshots are such rows too.
+    Long rows come longest first. Snapshots are such rows too. Where one of a batch's rows may be
+    several of these, they are `linked`: they share a mark, which is set if any is refused.
 
     `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`, and
     `past` also for those that declare `host_past`.
@@ -58,6 +61,7 @@ class Rows:
         slots: Array | None = None,
         sources: Array | None = None,
         keys: Array | None = None,
+        linked: bool = False,
         bucket: Bucket | None = None,
         whole: Live | None = None,  # if these are all of a step's rows, which it has summed already
     ) -> None:
@@ -68,7 +72,7 @@ class Rows:
         self.slots = zeros if slots is None else slots
         self.sources = zeros if sources is None else sources
         self.keys = zeros if keys is None else keys
-        self.bucket = bucket
+        self.linked, self.bucket = linked, bucket
         if whole is None:
             self._packed, longest = starts(new), largest(new)
             self._total = int(self._packed[-1] + new[-1]) if len(new) else 0
@@ -128,6 +132,7 @@ class Rows:
             slots=self.slots,
             sources=self.sources,
             keys=self.keys,
+            linked=self.linked,
             bucket=self.bucket if alone else None,
         )
         if (shift == shift[:1]).all():

@@ -36,7 +36,7 @@ def bounds(bucket: Bucket, limits: Limits) -> dict[Role, Bucket]:
 def table_ints(limits: Limits, paged: bool) -> int:
     """The most that one group's schedule takes of a lane."""
     entries = 2 * limits.rows + (0 if paged else limits.tokens)  # a snapshot adds one
-    return entries * COLUMNS + (limits.tokens + 4) * paged
+    return entries * COLUMNS + (limits.tokens if paged else limits.rows) + 4  # locations, or marks
 
 
 class Scheduler:
@@ -108,17 +108,22 @@ class Scheduler:
         body = np.where(long, live.new - live.drafts, 0)  # tokens before the short piece
         plain = long.copy()
         plain[slots.snapshots[:, 0]] = False
-        waves = [[np.stack([live.start, body, live.past, slots.own, slots.sources], 1)[plain]]]
+        marks = self._marks()
+        columns = live.start, body, live.past, slots.own, slots.sources, marks
+        waves = [[np.stack(columns, 1)[plain]]]
         for at in np.unique(slots.snapshots[:, 0]):
             for wave, piece in enumerate(self._pieces(at, int(body[at]), slots)):
                 if wave == len(waves):
                     waves.append([])
-                waves[wave].append(np.array([piece]))
+                waves[wave].append(np.array([[*piece, marks[at]]]))
 
         launches = []
         for pieces in map(np.concatenate, waves):
-            start, new, past, own, sources = pieces[np.argsort(-pieces[:, 1], kind="stable")].T
-            launches += self._launch("long", start, new, past, slots=own, sources=sources)
+            longest_first = pieces[np.argsort(-pieces[:, 1], kind="stable")]
+            start, new, past, own, sources, mark = longest_first.T
+            launches += self._launch(
+                "long", start, new, past, slots=own, sources=sources, keys=mark, linked=True
+            )
         rest = live.new > body
         launches += self._launch(
             *("short", (live.start + body)[rest], (live.new - body)[rest]),
@@ -126,8 +131,17 @@ class Scheduler:
             drafts=live.drafts[rest],
             slots=slots.own[rest],
             sources=np.where(long, slots.own, slots.sources)[rest],
+            keys=marks[rest],
+            linked=True,
         )
         return Schedule(launches)
+
+    def _marks(self) -> Array:
+        """For each row, the place in the lane of a 0 that a refused piece sets for those after."""
+        rows = len(self._live.new)
+        at = self._lane.reserve(self._bucket.rows if self._bucket else rows)
+        self._lane.host[at : at + rows] = 0
+        return at + np.arange(rows)
 
     def _pieces(self, at: int, body: int, slots: Slots) -> Iterator[tuple[int, ...]]:
         """A row's long pieces: from slot to slot through its snapshots, and its own on the way.

@@ -3,7 +3,7 @@
 from hal.fields import Array, spans, starts
 from hal.ops.attention import AttentionCall
 from hal.ops.base import Cache, Role
-from hal.ops.conv import ConvCall
+from hal.ops.conv import CHANNEL_TILE, ConvCall
 from hal.ops.delta import DeltaCall
 from hal.ops.latent import AbsorbedCall, LatentCall
 from hal.ops.merge import Merge, MergeCall
@@ -11,14 +11,18 @@ from hal.ops.paged import QUANTISED, Gather, Scale, Write
 from hal.ops.ragged import RaggedCall
 from hal.ops.ring import POSITION_TILE
 from hal.ops.scan import ScanCall, ScanShape, ScanSpec
+from hal.ops.span import DRAFT_BITS, SPAN
 from hal.planning.rows import Column, Rows
 from hal.plugins.hooks import hookimpl
 from hal.plugins.kernel import Kernel, Setup
 from hal.tensors import Scratch, as_bits, to_device
 
 __all__ = [
+    "CHANNEL_TILE",
+    "DRAFT_BITS",
     "POSITION_TILE",
     "QUANTISED",
+    "SPAN",
     "AbsorbedCall",
     "Array",
     "AttentionCall",

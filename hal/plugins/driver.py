@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from hal import checking
 from hal.cache.groups import DEFAULT_PAGE_SIZE, check_spec
 from hal.errors import HalError, require_int
 from hal.fields import ByGroup
 from hal.limits import Limits, check_limits
-from hal.ops.base import Part, Spec, StateSpec, require_dtype
+from hal.ops.base import Part, Spec, require_dtype
 from hal.plugins.kernel import Kernel
 
 if TYPE_CHECKING:
@@ -105,10 +104,7 @@ class Driver(ABC):
         check_limits(limits)
         require_dtype("dtype", dtype)
         size = self.page_size if page_size is None else require_int("page_size", page_size)
-        parts = spec._parts(limits, dtype, size)
-        if isinstance(spec, StateSpec) and checking.enabled():
-            parts[checking.SPAN] = checking.SPAN_PART
-        return parts
+        return spec._parts(limits, dtype, size)
 
     def open(
         self,
@@ -134,8 +130,9 @@ class Driver(ABC):
         Args:
             page_size: Tokens in a page, by default the driver's `page_size`.
             num_pages, num_slots, memory: How much cache to allocate. Slots default to
-                `limits.rows`, and pages get the rest of `memory`. With none of the three, the
-                engine allocates and calls `Runtime.bind`.
+                `limits.rows`. A window gets the pages that so many sequences can use, and the
+                widest groups the rest of `memory`. With none of the three, the engine allocates
+                and calls `Runtime.bind`.
             align: Bytes that each of `Runtime.regions()` starts and ends on a multiple of.
             shared: From a layer that only attends to the layer whose cache it reads.
             cache_groups: From a group's name to its layers, where the default will not do.

@@ -67,6 +67,9 @@ class Kernel(ABC, Generic[S]):
     core then waits only for a row that the batch's `known_past` leaves out."""
     raw_gates = False
     """Whether it applies a `DeltaCall`'s `A_log` and `dt_bias`. If not, the core does so first."""
+    checks_spans = False
+    """For a state layer: whether it holds each row to its source's span, and writes its slot's. If
+    not, the core does both, and on an accelerator must copy the slots to do so."""
     workspace = 0
     """Bytes of scratch. Kernels share it, so it holds anything when `run` starts."""
     metadata = 0

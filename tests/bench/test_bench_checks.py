@@ -94,7 +94,8 @@ def test_a_call_that_stops_writing_fails(cpu):
     sequences = sequences_of(named("conv-prefill/8x2048").reduced(), cpu)
     trial = sequences.trial()
     trial.once()
-    replace(trial, call=lambda: None).once()
+    elsewhere = torch.empty_like(sequences.out)
+    replace(trial, call=lambda: sequences.mixer.call(sequences._step, elsewhere)).once()
     assert "the output is not finite" in sequences.check().faults
 
 

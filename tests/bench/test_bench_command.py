@@ -47,7 +47,10 @@ def test_a_wrong_result_and_a_crash_fail_the_run_but_spare_other_rows(tmp_path, 
     def crash(*_, **__):
         raise RuntimeError("no [such] kernel")
 
-    monkeypatch.setattr(hal.Step, "causal_conv", lambda *_, out: out.zero_())
+    def zeros(*arguments, out, original=hal.Step.causal_conv):
+        return original(*arguments, out=out).zero_()
+
+    monkeypatch.setattr(hal.Step, "causal_conv", zeros)
     monkeypatch.setattr(hal.Step, "ragged_attention", crash)
     data = tmp_path / "times.json"
     only = "--only", "conv-decode/*", "--only", "mla-context/*", "--only", "gqa-decode/b1x*"

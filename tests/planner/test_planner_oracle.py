@@ -39,8 +39,6 @@ def spelt_out(spec):
 def test_the_specs_are_those_that_the_engine_takes_from_the_modules(tmp_path, name):
     plan, module = built(tmp_path, name)
     theirs = Model(module, FAMILIES[name]).layers
-    if name == "nemotron_h" and theirs["0.ssm"].dt_limit[0]:
-        pytest.skip("this transformers takes time_step_min for the step's limit")
     assert {n: spelt_out(s) for n, s in plan.layers.items()} == {
         n: spelt_out(s) for n, s in theirs.items()
     }

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -121,7 +122,8 @@ def test_another_dtype_is_refused_where_no_tensor_shows_it():
 def test_a_sequence_that_lacks_any_piece_is_refused(data):
     runtime = opened()
     for key, tensor in data.items():
-        assert_refused(runtime, {k: v for k, v in data.items() if k != key}, f"lacks.*{key}")
+        lacking = "checksum" if key.endswith("_scale") else f"lacks.*{key}"
+        assert_refused(runtime, {k: v for k, v in data.items() if k != key}, lacking)
         assert_refused(runtime, data | {key: tensor.to("meta")}, key)
         if tensor.ndim:
             assert_refused(runtime, data | {key: tensor[:-1]}, key)
@@ -130,7 +132,9 @@ def test_a_sequence_that_lacks_any_piece_is_refused(data):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("format", torch.tensor(2), "format 2, and this hal reads 1"),
+        ("format", torch.tensor(3), "format 3, and this hal reads 1 to 2"),
+        ("format", torch.tensor(1), r"holds \['checksum'\]"),
+        ("window/k_scale", torch.ones(2), "window/k_scale"),
         ("format", torch.tensor(1j), "integer tensor 'format'"),
         ("length", torch.tensor(LENGTH + 1), "attn/k"),
         ("length", torch.tensor(13), "at most 12"),
@@ -142,6 +146,42 @@ def test_a_sequence_that_lacks_any_piece_is_refused(data):
 )
 def test_a_damaged_sequence_is_refused(data, key, value, cause):
     assert_refused(opened(), data | {key: value}, cause)
+
+
+def test_one_flipped_bit_in_any_tensor_is_refused():
+    sender, receiver = opened(), opened()
+    run(sender, 0, LENGTH)
+    data = sender.export_sequence(LENGTH, **PLACE, identity="weights A")
+    for key, tensor in data.items():
+        damaged = tensor.clone()
+        damaged.view(-1).view(torch.uint8)[-1] ^= 1
+        with pytest.raises(hal.HalError):
+            receiver.import_sequence(data | {key: damaged}, **PLACE, identity="weights A")
+    receiver.import_sequence(data, **PLACE, identity="weights A")
+
+
+def test_the_checksum_is_as_documented(data):
+    keys = sorted(data.keys() - {"checksum"})
+    stream = [key.encode() + bytes(data[key].view(-1).view(torch.uint8).tolist()) for key in keys]
+    assert data["checksum"] == zlib.crc32(b"".join(stream))
+
+
+@pytest.mark.parametrize(
+    ("sent", "stated"), [("rank 0", "rank 1"), ("rank 0", None), (None, "rank 0"), ("", None)]
+)
+def test_both_sides_must_state_one_identity(sent, stated):
+    runtime = opened()
+    run(runtime, 0, LENGTH)
+    data = runtime.export_sequence(LENGTH, **PLACE, identity=sent)
+    with pytest.raises(hal.HalError, match=f"identity is {sent!r}, and not {stated!r}"):
+        runtime.import_sequence(data, **PLACE, identity=stated)
+    runtime.import_sequence(data, **PLACE, identity=sent)
+
+
+def test_a_cache_with_other_scales_refuses_the_sequence(data):
+    runtime, k = opened(), torch.ones(1, 1, 8)
+    runtime.write("window", k, k, [0], v_scale=0.5)
+    assert_refused(runtime, data, r"'window': the sequence's v_scale is 1, .* with 0\.5")
 
 
 @pytest.mark.parametrize("text", [b"[]", b"\xff{", b"[" * 10**5, b'{"dtype":1,"layers":{"a":2}}'])
@@ -165,7 +205,7 @@ def test_another_deployment_of_the_model_is_accepted(driver):
     runtime = opened(respelt, driver, limits=limits, page_size=None, cache_groups=groups)
     runtime.import_sequence(data, **PLACE)
     again = runtime.export_sequence(LENGTH, **PLACE)
-    for key in data.keys() - {"model"}:
+    for key in data.keys() - {"model", "checksum"}:
         torch.testing.assert_close(again[key].cpu().float(), data[key].float(), atol=2e-3, rtol=0)
     assert_continues(opened(plain), again, tolerance=5e-3)
 
@@ -182,13 +222,14 @@ def test_torch_and_safetensors_store_it_even_from_an_engines_own_layout():
     assert_continues(opened(), safetensors.load(safetensors.save(data)))
 
 
-def test_a_stored_export_of_format_1_is_still_read_and_written(data):
+def test_a_stored_export_of_format_1_is_still_read_and_its_tensors_written(data):
     stored = pytest.importorskip("safetensors.torch").load_file(STORED)
     assert_continues(opened(page_size=3), stored)
-    assert {k: (v.shape, v.dtype) for k, v in data.items() if k != "model"} == {
+    assert data.keys() - stored.keys() == {"checksum", "window/k_scale", "window/v_scale"}
+    assert {k: (data[k].shape, data[k].dtype) for k in stored if k != "model"} == {
         k: (v.shape, v.dtype) for k, v in stored.items() if k != "model"
     }
     now, then = (json.loads(bytes(x["model"].tolist())) for x in (data, stored))
     assert now == then
-    for key in data.keys() - {"model"}:
+    for key in stored.keys() - {"model", "format"}:
         torch.testing.assert_close(data[key].float(), stored[key].float())

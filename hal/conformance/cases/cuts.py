@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import hal
+from hal.cache.envelope import sealed
 from hal.conformance.case import case, each
 from hal.conformance.harness import (
     CACHED,
@@ -110,7 +111,7 @@ def decay_counts_from_each_rows_own_start(rig: Rig, name: str) -> None:
     data = rig.export(rig.sequence(1))
     data[f"{name}/state"] = torch.ones_like(data[f"{name}/state"])
     for slot in (1, 2, 3):
-        runtime.import_sequence(data, slot=slot)
+        runtime.import_sequence(sealed(data), slot=slot)
     shapes = layer.tokens(torch.Generator(), 15)
     zeros = {
         key: torch.zeros_like(t, dtype=rig.dtype, device=rig.device) for key, t in shapes.items()

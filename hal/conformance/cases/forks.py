@@ -135,7 +135,7 @@ def an_export_has_one_form_and_owns_its_memory(trial: Trial) -> None:
     attention, window, mla, conv, mamba2, linear = (rig.layers[name].spec for name in HYBRID)
     data = rig.export(rig.sequence(9))
     tensors = {key: value for key, value in data.items() if "/" in key}
-    assert data.keys() - tensors.keys() == {"format", "length", "model"}
+    assert data.keys() - tensors.keys() == {"format", "length", "model", "checksum"}
     assert {key: tuple(tensor.shape) for key, tensor in tensors.items()} == {
         "attention/k": (9, 2, attention.head_dim),
         "attention/v": (9, 2, attention.head_dim),

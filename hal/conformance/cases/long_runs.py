@@ -149,3 +149,16 @@ def mla_prefill_on_131072_cached_tokens_takes_under_2_gib(trial: Trial) -> None:
         queries = q_nope[-8:, some], q_rope[-8:, some]
         want, _ = spec.reference(*queries, latent, rope, w_uk[some], w_uv[some])
         assert_close(out[-8:, some], want, trial.dtype)
+
+
+@case(slow=True, one_dtype=True)
+def a_narrow_state_keeps_what_single_tokens_add(trial: Trial) -> None:
+    """Past 256, adding 1 does not change a bfloat16."""
+    spec, steps = hal.LinearAttention(1, 16, 16, scale=1.0, state_dtype=torch.bfloat16), 60
+    device, limits = trial.driver.device, hal.Limits(1, 256, 512)
+    runtime = trial.driver.open({"a": spec}, limits, dtype=torch.float32, num_slots=1)
+    ones, slopes = torch.ones(256, 1, 16, device=device), torch.zeros(1, device=device)
+    for past, new in [(0, 256), *((256 + step, 1) for step in range(steps))]:
+        step = runtime.plan(hal.Batch([past], [new], slots=[0]))
+        y = step.linear_attention("a", ones, ones, ones, slopes)
+    assert abs(float(y[0, 0, 0]) / 16 - (256 + steps)) <= 4

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import hal
 from hal.conformance.case import case, each
-from hal.conformance.harness import Layer, Rig, Row, assert_same_bits
+from hal.conformance.harness import Layer, Rig, Row, assert_same_bits, refused
 from hal.conformance.trial import Trial
 
 NARROW = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8]
@@ -97,3 +97,24 @@ def writes_round_to_nearest_and_saturate(trial: Trial, cache_dtype: torch.dtype)
     out = attend_to_one(rig, torch.zeros_like(v), v, k_scale=1.0, v_scale=0.25)
     assert_same_bits(rig.runtime.caches["attention"]["v"][1, :1], want)
     assert torch.equal(out[:, ::2].float().cpu(), want.float() / 4)
+
+
+@case(one_dtype=True)
+@each("name", ["attention-fp8", "mla-fp8"])
+@each("form", ["number", "absent", "tensor", "in_place"])
+def another_scale_than_the_first_is_refused(trial: Trial, name: str, form: str) -> None:
+    """At the call, or by a later plan where only the device has the value."""
+    rig = trial.open(name)
+    key = next(key for key in rig.parameters[name] if key.endswith("_scale"))
+    first: Any = rig.parameters[name][key]
+    if form == "in_place":
+        first = rig.parameters[name][key] = torch.tensor([first], device=rig.device)
+    sequence = rig.sequence(5)
+    others = {"number": 0.5, "absent": None, "tensor": torch.tensor([0.5], device=rig.device)}
+    other: Any = first.fill_(0.5) if form == "in_place" else others[form]
+    work = rig.prepare(Row(sequence, 1))
+    with refused(rf"{key} is (0\.5|1), and the cache was written with 0\.75"):
+        rig.call(rig.plan(work.batch), name, work.inputs[name], **{key: other})
+        if rig.device.type != "cpu":
+            torch.accelerator.synchronize(rig.device)
+            rig.plan(work.batch)

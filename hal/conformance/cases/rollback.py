@@ -80,3 +80,16 @@ def every_draft_is_withdrawn_at_every_ring_position(rig: Rig) -> None:
     sequence = rig.sequence(4, drafts=3)
     for _ in range(18 if rig.driver.emulated else 2 * RING + 2):
         rig.run(Row(sequence.withdraw(3), 4, drafts=3))
+
+
+@case()
+@each("name", [*STATEFUL, "delta-channel"])
+@each("value", ["inf", "-inf", "nan"])
+def a_withdrawn_draft_may_hold_anything(rig: Rig, name: str, value: str) -> None:
+    """In any one of its inputs, and whether or not the step folds the ring."""
+    sequence = rig.sequence(2)
+    for argument in rig.prepare(spare=1).inputs[name]:
+        work = rig.prepare(Row(sequence, 4, drafts=3))
+        work.inputs[name][argument][3] = float(value)
+        rig.forward(rig.plan(work.batch), work.inputs)
+        rig.run(Row(sequence.withdraw(1), 1))

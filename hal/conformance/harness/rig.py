@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.cache.envelope import sealed
 
 from .allocators import Allocator, Layouts, guard_caches, guarded_workspace
 from .catalogue import LIMITS
@@ -322,4 +323,4 @@ class Rig:
                 original.history[name], self.home_parameters[name]
             ).items():
                 data[f"{name}/{part}"] = value.to(blank[f"{name}/{part}"].dtype)
-        return self.receive(data, original)
+        return self.receive(sealed(data), original)

@@ -13,7 +13,14 @@ from torch import Tensor
 
 import hal
 from hal.engines.vllm.backend import Planned
-from hal.engines.vllm.runtimes import PADDING, can_capture, graph_bucket, limits_of, open_runtime
+from hal.engines.vllm.runtimes import (
+    PADDING,
+    can_capture,
+    graph_bucket,
+    limits_of,
+    open_runtime,
+    waits_to_check,
+)
 
 
 def is_standalone(config: Any) -> bool:
@@ -42,7 +49,8 @@ class Drafter:
             max_past=target.max_past,
             known_past=target.known_past,
         )
-        return self.runtime.plan(target if target is PADDING else batch, bucket=bucket)
+        own = target if target is PADDING else batch
+        return self.runtime.plan(own, bucket=bucket, check=waits_to_check())
 
     def plan_pass(self, common: Any) -> Planned:
         """From vLLM's CommonAttentionMetadata. Only in a prompt are its host's lengths exact."""

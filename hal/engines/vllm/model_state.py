@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -23,10 +25,10 @@ from hal.engines.vllm.runtimes import (
     PADDING,
     caches_of,
     can_capture,
-    checks_slots,
     graph_bucket,
     limits_of,
     open_runtime,
+    waits_to_check,
 )
 from hal.engines.vllm.state import StateLayer
 from hal.engines.vllm.tables import Tables
@@ -52,6 +54,7 @@ class HalModelState(DefaultModelState):
         self._scheduled: Any = None  # the batch of the last real step
         self._batch = PADDING
         self._warming_up = False
+        self._checks_tables = waits_to_check()  # otherwise vLLM's allocator is trusted
         self.drafters: dict[int, Drafter] = {}  # by cache group
         self.open_without_caches()
 
@@ -65,7 +68,8 @@ class HalModelState(DefaultModelState):
 
     def _close(self) -> None:
         """Let go of the caches and the workspaces, before the next are allocated."""
-        vars(self).pop("runtime", None)
+        with suppress(AttributeError):
+            del self.runtime
         self.drafters.clear()
         for layer in self._draft_layers.values():
             layer.impl.drafter = None
@@ -116,10 +120,13 @@ class HalModelState(DefaultModelState):
         num_computed_tokens: Tensor,
     ) -> None:
         """vLLM calls this for real batches only, so any other that is planned is a dummy."""
-        if self._warming_up and checks_slots():  # which would refuse the made-up histories
+        if self._warming_up and self._checks_tables:  # its rows may share a block
             return
         self._scheduled = input_batch
         self._batch = self._tables.describe(input_batch, block_tables, num_computed_tokens)
+        if self._warming_up:  # no slot holds the histories that vLLM makes up
+            fresh = np.zeros(input_batch.num_reqs, np.int64)
+            self._batch = replace(self._batch, past=fresh, known_past=None, snapshots=())
 
     @override
     def prepare_attn(
@@ -143,7 +150,7 @@ class HalModelState(DefaultModelState):
         drafts_alone = self._names_only_drafters(attn_groups)
         # A profiling run names no state layer, so it may be the target's whatever it names.
         if not drafts_alone or (batch is PADDING and bucket is None):
-            step = self.runtime.plan(batch, bucket=bucket)
+            step = self.runtime.plan(batch, bucket=bucket, check=self._checks_tables)
             planned = dict.fromkeys(self.layers, Planned(step, tokens))
         for index, drafter in self.drafters.items():
             if drafts_alone or not is_standalone(self.vllm_config):

@@ -22,8 +22,7 @@ def limits_of(config: Any) -> hal.Limits:
     )
 
 
-def checks_slots() -> bool:
-    """Whether HAL_CHECK is on. It follows each slot on the host, and would not see a replay."""
+def waits_to_check() -> bool:
     return os.environ.get("HAL_CHECK", "") not in ("", "0")
 
 
@@ -75,4 +74,5 @@ def graph_bucket(rows: int, tokens: int) -> hal.Bucket:
 
 def can_capture(runtime: hal.Runtime) -> bool:
     longest = min(1 + runtime.limits.drafts, runtime.limits.tokens)
-    return not checks_slots() and runtime.can_capture(graph_bucket(1, longest))
+    # HAL_CHECK looks at each call from the host, which would not see one in a replay.
+    return not waits_to_check() and runtime.can_capture(graph_bucket(1, longest))

@@ -1,0 +1,63 @@
+"""Device functions that hold a row to its source's span, as `hal.ops.span` defines it.
+
+A program reads and writes only the cells of its own tile, so none meets another's write. It gives
+a refused row NaN, and leaves the row's slot alone.
+
+`checks` are the call's cell for faults, whether the layer is bound with its span, and whether the
+rows are linked.
+"""
+
+import triton.language as tl
+
+from hal import plugins
+
+from .language import DRAFTS, KEYS, NEW, PAST, SOURCE, Args, inline, when
+
+DRAFT_BITS = tl.constexpr(plugins.DRAFT_BITS)
+FAULT, SPANNED, LINKED = map(tl.constexpr, range(3))
+
+
+@inline
+def load_span(cell: tl.tensor, live: tl.tensor, checks: Args) -> tl.tensor:
+    return tl.load(cell, when(checks[SPANNED] != 0, live), 0)
+
+
+@inline
+def continues(
+    span: tl.tensor, past: tl.tensor, new: tl.tensor, drafts: tl.tensor, checks: Args
+) -> tl.tensor:
+    withdrawn = ((span >> DRAFT_BITS) - past) & (2 ** (32 - DRAFT_BITS) - 1)
+    left = (span & (2**DRAFT_BITS - 1)) - withdrawn
+    return when(checks[SPANNED] != 0, (past != 0) & ((left < 0) | (drafts > left + new))) == 0
+
+
+@inline
+def unmarked(entry: tl.tensor, live: tl.tensor, rows: Args, checks: Args) -> tl.tensor:
+    """Whether no earlier piece of the row was refused."""
+    linked = when(checks[LINKED] != 0, live)
+    return tl.load(rows[0] + tl.load(entry + KEYS, linked, 0), linked, 0) == 0
+
+
+@inline
+def admits(cell: tl.tensor, entry: tl.tensor, rows: Args, checks: Args) -> tl.tensor:
+    """Both, for a program that owns one row."""
+    past, new, drafts = tl.load(entry + PAST), tl.load(entry + NEW), tl.load(entry + DRAFTS)
+    span = load_span(cell, past != 0, checks)
+    return continues(span, past, new, drafts, checks) & unmarked(entry, past != 0, rows, checks)
+
+
+@inline
+def report(entry: tl.tensor, refused: tl.tensor, rows: Args, checks: Args) -> None:
+    """Tell the host and the row's later pieces, unless an earlier piece has."""
+    first = refused & unmarked(entry, refused, rows, checks)
+    fault = (tl.load(entry + PAST).to(tl.int64) << 32) + tl.load(entry + SOURCE) + 1
+    tl.store(checks[FAULT] + fault * 0, fault, first)
+    tl.store(rows[0] + tl.load(entry + KEYS), 1, when(checks[LINKED] != 0, first))
+
+
+@inline
+def store_span(
+    cells: tl.tensor, length: tl.tensor, drafts: tl.tensor, mask: tl.tensor, checks: Args
+) -> None:
+    """Only after a barrier, so that every warp has read the old one."""
+    tl.store(cells, (length << DRAFT_BITS) | drafts, when(checks[SPANNED] != 0, mask))
