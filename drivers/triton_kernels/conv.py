@@ -152,15 +152,6 @@ def conv(
     reads = inputs + first.to(tl.int64) * x[1] + channel
     writes = out[0] + (start + first) * out[1] + channel
 
-    own_cell = tl.program_id(0) % S.blocks * S.block // CHANNEL_TILE
-    admitted = unmarked(entry, past != 0, rows, checks)
-    if S.short:
-        span = load_span(spans[0] + source * spans[1] + own_cell, past != 0, checks)
-        drafts = tl.load(entry + DRAFTS)
-        admitted &= continues(span, past, new, drafts, checks)
-    else:
-        drafts = 0
-
     line: Args = ()
     taps: Args = ()
     for i in tl.static_range(1 - S.width, 0):
@@ -174,6 +165,16 @@ def conv(
             taps += (_tap(weight, bias, channel, tap, S),)
         else:
             taps += (tl.load(table + tap * S.blocks * S.block + channel),)
+
+    own_cell = tl.program_id(0) % S.blocks * S.block // CHANNEL_TILE
+    admitted = unmarked(entry, past != 0, rows, checks)
+    if S.short:
+        span = load_span(spans[0] + source * spans[1] + own_cell, past != 0, checks)
+        drafts = tl.load(entry + DRAFTS)
+        admitted &= continues(span, past, new, drafts, checks)
+    else:
+        drafts = 0
+
     for i in tl.static_range(S.run):
         _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), admitted, S)
         line = line[1:]

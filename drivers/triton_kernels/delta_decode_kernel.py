@@ -61,7 +61,6 @@ def delta_decode(
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    admitted = admits_tile(parts, entry, head, first, rows, checks)
     own = tl.load(k[0] + start * k[1] + group * k[2] + key, keyed, 0.0)
     query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
     wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
@@ -77,6 +76,7 @@ def delta_decode(
     if not S.bare:
         u = load_rows(old_values, old, value, S.values)
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
 
     # Widening moves them among the warps, and so waits. All loads must have started by then.
     own, query = own.to(tl.float32), query.to(tl.float32)

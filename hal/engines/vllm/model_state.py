@@ -126,7 +126,7 @@ class HalModelState(DefaultModelState):
         self._batch = self._tables.describe(input_batch, block_tables, num_computed_tokens)
         if self._warming_up:  # no slot holds the histories that vLLM makes up
             fresh = np.zeros(input_batch.num_reqs, np.int64)
-            self._batch = replace(self._batch, past=fresh, known_past=None, snapshots=())
+            self._batch = replace(self._batch, past=fresh, known_past=None, snapshots={})
 
     @override
     def prepare_attn(
