@@ -179,11 +179,10 @@ class Dispatcher:
         spec._check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
-        if service.quantised:
+        if service.quantised and tokens:
             scales = {part: getattr(call, f"{part}_scale") for part in service.quantised}
-            self.context.scales.admit(
-                layer, scales, self._lane.number, self._live.tokens > 0, driver.capturing()
-            )
+            graph = (self._lane.number, self._bucket) if driver.capturing() else None
+            self.context.scales.admit(layer, scales, graph)
         return form
 
     def _attend(
@@ -213,14 +212,15 @@ class Dispatcher:
         faults, workspace = self.context.faults, self._lane.workspace
         call.fault = faults.cells[layer.name]
         for launch in self._plans[service][0]:
-            if launch.guard is None or SPAN not in layer.cache:
+            guard = launch.guard if SPAN in layer.cache else None
+            if guard is None or (guard.all_padding and not self.context.driver.capturing()):
                 _run(launch, service, call, layer.cache, workspace)
             elif verified:
                 _run(launch, service, call, layer.cache, workspace)
-                launch.guard.record(layer)
+                guard.record(layer)
             else:
                 run = partial(_run, launch, service, call, layer.cache, workspace)
-                launch.guard.run(layer, run, call.out, faults)
+                guard.run(layer, run, call.out, faults)
 
     def _verify(self, layer: Layer, service: Service) -> bool:
         """Whether the layer has rows that the host could check. It refuses any that is wrong."""

@@ -176,12 +176,12 @@ class Runtime:
         return self._planner.uncapturable(bucket) is None
 
     def capture(
-        self, function: Callable[[Step], T], bucket: Bucket, *, lane: int = 0
+        self, function: Callable[[Step], T], bucket: Bucket, *, lane: int = 0, check: bool = True
     ) -> Callable[[Batch], T]:
         """Record the calls that `function` makes on a step, warming up on padding rows.
 
         The result plans a batch, replays the calls on the same tensors, and returns the
-        function's result, which the next replay overwrites.
+        function's result, which the next replay overwrites. `check` is as for `plan`.
         """
         if reason := self._planner.uncapturable(bucket):
             raise HalError(f"{bucket} cannot be captured: {reason}")
@@ -204,7 +204,7 @@ class Runtime:
             if bindings != self._bindings:
                 raise HalError("this graph was captured before the last bind: capture it again")
             calls = warm._dispatcher
-            planned = self._planner.plan(batch, lane, bucket, None, None, True, calls.keys_held)
+            planned = self._planner.plan(batch, lane, bucket, None, None, check, calls.keys_held)
             if self.driver.stream() is None:  # no launches to record: make them again
                 return function(Step(planned))
             planned.replay(graph, calls)

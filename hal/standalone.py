@@ -64,20 +64,20 @@ def write(
     for name, tensor, scale, part in zip("kv", tensors, scales, layer.parts.values()):
         check_tensor(Arg(name, part.shape[1:]), tensor, len(where), context.dtype, device)
         check_scale(f"{name}_scale", scale, part.dtype, device)
-    if quantised := quantised_parts(layer):
-        by_part = {part: scale for part, scale in zip(layer.parts, scales) if part in quantised}
-        runs, capturing = len(where) > 0, context.driver.capturing()
-        context.scales.admit(layer, by_part, lane=None, runs=runs, capturing=capturing)
     if len(where):
+        by_part = dict(zip(layer.parts, scales))
+        graph = (-1, None) if context.driver.capturing() else None  # which no plan follows
+        context.scales.admit(layer, {part: by_part[part] for part in quantised_parts(layer)}, graph)
         kernel = context.services[layer.name].choice.kernels["write"]
         values = {name: aligned(t, kernel.alignment) for name, t in zip(layer.parts, tensors)}
-        call = Write(values, dict(zip(layer.parts, scales)), where, dense=False)
+        call = Write(values, by_part, where, dense=False)
         kernel.run(None, call, layer.cache, where.new_empty(kernel.workspace, dtype=torch.uint8))
 
 
 def _locations(given: Ints, cells: int, context: Context) -> Tensor:
     """As int32 on the device. Values that are already there are checked later."""
-    context.deferred.run()
+    if not (capturing := context.driver.capturing()):
+        context.deferred.run()
     device = context.driver.device
     if isinstance(given, Tensor) and given.device.type != "cpu":
         if given.device != device or given.dim() != 1 or given.dtype not in (torch.int, torch.long):
@@ -85,7 +85,7 @@ def _locations(given: Ints, cells: int, context: Context) -> Tensor:
                 f"locations is {given.dtype} {list(given.shape)} on {given.device}, and must be "
                 f"int32 or int64 [tokens] on {device} or the CPU"
             )
-        if context.driver.capturing():
+        if capturing:
             return given.clamp(-1, cells).to(torch.int32)
         if not context.checking:
             context.deferred.add(partial(_checked, download(given), cells))

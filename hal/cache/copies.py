@@ -20,13 +20,16 @@ def copy_units(groups: Mapping[str, Group], pairs: Any, device: torch.device, pa
         if given is None:
             continue
         if group.paged == paged:
-            moves.append((group, to_device(_pairs(group, given).T, device)))
+            moves.append((group, _pairs(group, given)))
         elif isinstance(pairs, Mapping):
             raise HalError(f"cache group {group.name!r} has {other}: use copy_{other}")
     if not any(group.paged == paged for group in groups.values()):
         raise HalError(f"no cache group has {wanted}")
-    for group, (sources, targets) in moves:
+    for group, found in moves:
+        sources, targets = to_device(found.T, device)
         for layer in group.owners:
+            if layer.left:
+                layer.left |= {b: layer.left[a] for a, b in found.tolist() if a in layer.left}
             for part in map(as_bits, layer.cache.values()):
                 part[targets] = part[sources]
 

@@ -16,6 +16,7 @@ from hal.errors import HalError, require_int
 from hal.fields import as_ints, for_group, on_host
 from hal.history import host
 from hal.ops.base import Part, StateSpec
+from hal.ops.ring import RingSpec
 from hal.ops.span import SPAN, span_after
 from hal.tensors import as_bits, to_device
 
@@ -92,7 +93,7 @@ class Transfer:
                 )
         envelope.check(data, identity)
         for place in places:
-            if isinstance(place.layer.spec, StateSpec):
+            if isinstance(place.layer.spec, RingSpec):
                 _require_fits(place.key, data[place.key], place.layer.parts["state"].dtype)
         self._scales.adopt({(x.name, part): float(data[key]) for key, (x, part) in scales.items()})
 

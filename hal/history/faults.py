@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,10 +35,11 @@ class Faults:
         cell.copy_(worst, non_blocking=True)
 
     def raise_any(self) -> None:
-        if not self._values.any():
+        values = self._values.copy()  # the device and other threads write them
+        if not np.count_nonzero(values):
             return
-        at, column = (int(found[0]) for found in self._values.nonzero())
-        past, slot = divmod(int(self._values[at, column]) - 1, 2**32)
+        at, column = (int(found[0]) for found in values.nonzero())
+        past, slot = divmod(int(values[at, column]) - 1, 2**32)
         self._values[:] = 0
         self._guarded.zero_()
         raise HalError(

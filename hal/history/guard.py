@@ -15,6 +15,8 @@ from hal.history.faults import Faults
 from hal.ops.span import SPAN, continues, span_after
 from hal.planning.rows import COLUMNS, Column, Rows
 
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+
 
 class Guard:
     """Of the rows of one launch."""
@@ -23,6 +25,7 @@ class Guard:
         self._buffer, at, count = rows.table
         self._table = self._buffer[at : at + count * COLUMNS].view(count, COLUMNS)
         self._linked = rows.linked
+        self.all_padding = not len(rows.new)
 
     def record(self, layer: Layer) -> None:
         """After a launch whose rows the host has verified."""
@@ -44,26 +47,30 @@ class Guard:
             self._buffer.index_add_(0, marks, first.int())
         faults.report(layer.name, torch.where(first, (past << 32) + sources + 1, 0).max())
 
-        saved = {name: part[slots] for name, part in layer.cache.items() if name != SPAN}
+        parts = [x.view(INTEGERS[x.itemsize]) for name, x in layer.cache.items() if name != SPAN]
+        saved = [part[slots] for part in parts]
         launch()
-        for name, before in saved.items():
-            part, which = layer.cache[name], refused.view(-1, *[1] * (before.dim() - 1))
-            part[slots] = torch.where(which, before, part[slots], out=before)
+        for part, before in zip(parts, saved):
+            _store(part, slots, before, refused)
         _store_spans(layer.cache[SPAN], entries, live & ~refused)
         _poison(out, start, new, refused)
 
     def _entries(self) -> tuple[Tensor, Tensor]:
-        """[Column, rows], and which are live. Padding repeats the first row, so that what is
-        written for it is written for that row too."""
+        """[Column, rows], and which are live. Padding points at the first row's slots."""
         table = self._table.long()
-        table = torch.where(table[:, Column.SLOT, None] < 0, table[:1], table).T
-        return table.clamp(min=0), table[Column.SLOT] >= 0
+        live = table[:, Column.SLOT] >= 0
+        return torch.where(live[:, None], table, table[:1]).T.clamp(min=0), live
 
 
-def _store_spans(part: Tensor, entries: Tensor, stored: Tensor) -> None:
-    slots, shape = entries[Column.SLOT], (-1, *[1] * (part.dim() - 1))
+def _store(part: Tensor, slots: Tensor, values: Tensor, chosen: Tensor) -> None:
+    """torch has no masked store. Adding 0 to the others cannot undo another stream's write."""
+    change = part[slots].neg_().add_(values).mul_(chosen.view(-1, *[1] * (part.dim() - 1)))
+    part.index_add_(0, slots, change)
+
+
+def _store_spans(part: Tensor, entries: Tensor, chosen: Tensor) -> None:
     spans = span_after(entries[Column.PAST] + entries[Column.NEW], entries[Column.DRAFTS]).int()
-    part[slots] = torch.where(stored.view(shape), spans.view(shape), part[slots])
+    _store(part, entries[Column.SLOT], spans.view(-1, *[1] * (part.dim() - 1)), chosen)
 
 
 def _poison(out: Tensor, start: Tensor, new: Tensor, refused: Tensor) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hal.cache.groups import Layer
 from hal.errors import HalError
+from hal.ops.ring import RingSpec
 from hal.ops.span import DRAFT_BITS, LENGTH_MASK, SPAN, continues, drafts_of, span_after, withdrawn
 from hal.tensors import host_bytes
 
@@ -30,6 +31,8 @@ def verify(layer: Layer, slots: Sequence[int], rows: Sequence[tuple[int, int, in
 
 def remember(layer: Layer, slots: Sequence[int], ends: Sequence[tuple[int, int]]) -> None:
     """For a layer that is bound without its span. `ends` are each slot's (length, drafts)."""
+    if not isinstance(layer.spec, RingSpec):
+        return  # a convolution's last inputs recur at other lengths, so say nothing of this one
     for slot, (length, drafts) in zip(slots, ends):
         layer.left[slot] = span_after(length, drafts), _fingerprint(layer, slot)
 

@@ -1,6 +1,7 @@
 """Causal softmax attention over a paged cache."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -66,6 +67,8 @@ class Attention(GroupedHeads, PagedSpec):
     soft_cap: float | None = None
     sinks: bool = False
     cache_dtype: torch.dtype | None = None
+
+    _scaled: ClassVar[tuple[str, ...]] = ("k", "v")
 
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -52,6 +52,8 @@ class LatentAttention(PagedSpec):
     value_dim: int
     scale: float | None = None
     cache_dtype: torch.dtype | None = None
+
+    _scaled: ClassVar[tuple[str, ...]] = ("latent",)
 
     @property
     def softmax_scale(self) -> float:

@@ -38,6 +38,7 @@ class PagedSpec(Spec):
     """A mixer that keeps something for every token. Its parts are [page_size, ...]."""
 
     _roles: ClassVar[tuple[Role, ...]] = ("write", "long", "short")
+    _scaled: ClassVar[tuple[str, ...]] = ()  # the parts for which a call has a `<part>_scale`
 
     @property
     def _window(self) -> int | None:

@@ -151,7 +151,7 @@ class Planner:
         if held and check and self._device.type != "cpu":
             later = resident.downloading(batch, self._device, self._groups)
             self._context.deferred.add(partial(self._admit, later, bucket, chosen, check))
-        self._context.scales.watch(lane.number, runs=live.tokens > 0)
+        self._context.scales.turn(lane.number, bucket, runs=live.tokens > 0)
         lane.step = step
         return step
 

@@ -14,7 +14,8 @@ from hal.cache.groups import DEFAULT_PAGE_SIZE, check_spec
 from hal.errors import HalError, require_int
 from hal.fields import ByGroup
 from hal.limits import Limits, check_limits
-from hal.ops.base import Part, Spec, require_dtype
+from hal.ops.base import Part, Spec, StateSpec, require_dtype
+from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
 
 if TYPE_CHECKING:
@@ -104,7 +105,10 @@ class Driver(ABC):
         check_limits(limits)
         require_dtype("dtype", dtype)
         size = self.page_size if page_size is None else require_int("page_size", page_size)
-        return spec._parts(limits, dtype, size)
+        parts = spec._parts(limits, dtype, size)
+        if isinstance(spec, StateSpec):
+            parts.setdefault(SPAN, Part((1,), torch.int32))
+        return parts
 
     def open(
         self,

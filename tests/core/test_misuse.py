@@ -16,6 +16,7 @@ from hal.conformance.trial import Trial
 from hal.deferred import Deferred
 from hal.dispatch import Dispatcher
 from hal.history.faults import Faults
+from hal.history.guard import Guard
 from hal.planning import resident
 
 CPU = hal.select("cpu")
@@ -207,3 +208,12 @@ def test_a_window_takes_only_the_pages_that_it_can_use(memory):
     worst = {new: max(reached(past, new) for past in range(64, 80)) for new in range(1, 99)}
     most = max(sum(worst[new] for new in cut) for cut in cuts)
     assert most <= runtime.num_pages["window-40"] <= most + 4
+
+
+def test_a_step_of_padding_writes_no_span():
+    """Writing slot 0's again would race with another thread."""
+    runtime = opened({"a": hal.CausalConv(8, 2)})
+    step = runtime.plan(hal.Batch([0], [0]), bucket=hal.Bucket(2, 2, 1))
+    with patch.object(Guard, "record") as record:
+        step.causal_conv("a", torch.ones(2, 8), torch.ones(8, 2))
+    record.assert_not_called()

@@ -200,7 +200,7 @@ def copied_slots_keep_their_drafts(rig: Rig) -> None:
 
 
 @case()
-@each("name", STATEFUL)
+@each("name", ["mamba2", "linear", "delta"])
 def without_a_span_the_host_checks_what_it_can_see(trial: Trial, name: str) -> None:
     """The engine may put any state there, so the host objects only to one that hal left."""
 
@@ -219,6 +219,9 @@ def without_a_span_the_host_checks_what_it_can_see(trial: Trial, name: str) -> N
     assert image.changes()
     short.become(long, LENGTH)
     rig.run(Row(short, 1))
+    rig.runtime.copy_slots([(long.places["state"][0], short.places["state"][0])])
+    with refused(naming=[LENGTH, LENGTH + 1]):
+        rig.runtime.export_sequence(LENGTH + 1, slot=short.places["state"][0])
 
 
 @case(on_device=True, one_dtype=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.conformance.case import case, each
+from hal.conformance.case import Declined, case, each
 from hal.conformance.harness import Layer, Rig, Row, assert_same_bits, refused
 from hal.conformance.trial import Trial
 
@@ -118,3 +118,30 @@ def another_scale_than_the_first_is_refused(trial: Trial, name: str, form: str) 
         if rig.device.type != "cpu":
             torch.accelerator.synchronize(rig.device)
             rig.plan(work.batch)
+
+
+@case(on_device=True, one_dtype=True)
+@each("name", ["attention-fp8"])
+def a_graph_is_held_to_its_scales(rig: Rig, name: str) -> None:
+    """It writes with locations on the device too, which cannot be checked while it is captured."""
+    scales = {key: torch.tensor([x], device=rig.device) for key, x in rig.parameters[name].items()}
+    bucket, locations = hal.Bucket(1, 1, 1), torch.tensor([17], device=rig.device)
+    if not rig.runtime.can_capture(bucket):
+        raise Declined(f"the driver cannot capture {bucket}")
+    work = rig.prepare(Row(rig.sequence(5), 1))
+    q, k, v = (work.inputs[name][key] for key in "qkv")
+
+    def forward(step: hal.Step) -> None:
+        rig.runtime.write(name, k, v, locations, **scales)
+        step.attention(name, q, k, v, k_scale=scales["k_scale"] * 1, v_scale=scales["v_scale"])
+
+    replay = rig.runtime.capture(forward, bucket)
+    rig.runtime.capture(forward, hal.Bucket(1, 1, 1), lane=1)  # and never replayed
+    for _ in range(3):
+        replay(work.batch)
+        torch.accelerator.synchronize(rig.device)
+    scales["k_scale"].fill_(0.5)
+    with refused(r"k_scale is 0\.5"):
+        for _ in range(3):
+            replay(work.batch)
+            torch.accelerator.synchronize(rig.device)
