@@ -28,9 +28,10 @@ LAYERS = {
 }
 
 
-def microseconds(function: Callable[[], object]) -> str:
+def microseconds(function: Callable[[], object], before: Callable[[], object] = tuple) -> str:
     times = []
     for _ in range(2000):
+        before()
         start = time.perf_counter_ns()
         function()
         times.append((time.perf_counter_ns() - start) / 1000)
@@ -83,8 +84,11 @@ def main() -> None:
     for name, bucket in ("plan", None), ("plan, bucket=", hal.Bucket(ROWS, ROWS, 1)):
         print(f"{name:20}", microseconds(partial(runtime.plan, batch, bucket=bucket)))
     with mock.patch.object(Program, "__call__", lambda *_: None):
-        for name, call in calls(runtime.plan(batch), driver.device).items():
-            print(f"{name:20}", microseconds(call))
+        step = runtime.plan(batch)
+        step._dispatcher._host_checks = False  # as on an accelerator
+        again = step._dispatcher._done.clear  # or a state layer would refuse its second run
+        for name, call in calls(step, driver.device).items():
+            print(f"{name:20}", microseconds(call, again))
 
 
 if __name__ == "__main__":

@@ -118,16 +118,13 @@ def prepare_conv(
 
 
 @inline
-def _emit(
-    window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, admitted: tl.tensor,
-    S: tl.constexpr,
-) -> None:  # fmt: skip
+def _emit(window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
     y = taps[S.width]
     for tap in tl.static_range(S.width):
         y += window[tap].to(tl.float32) * taps[tap]
     if S.activation:
         y = silu(y, S.nvidia)
-    tl.store(target, narrow(tl.where(admitted, y, float("nan")), target.dtype.element_ty), mask)
+    tl.store(target, narrow(y, target.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -176,20 +173,25 @@ def conv(
         drafts = 0
 
     for i in tl.static_range(S.run):
-        _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), admitted, S)
+        _emit(line, taps, writes + out[1].to(tl.int64) * i, exists & (count > i), S)
         line = line[1:]
     if S.short:
         for j in steps(S.run, tl.max(count)):
             window = line
             window += (tl.load(reads + x[1].to(tl.int64) * j, exists & (count > j), 0.0),)
-            _emit(window, taps, writes + out[1].to(tl.int64) * j, exists & (count > j), admitted, S)
+            _emit(window, taps, writes + out[1].to(tl.int64) * j, exists & (count > j), S)
             line = window[1:]
 
-    if tile == 0:
+    spoilt = tl.where(admitted, 0, count if S.short else tl.minimum(count, S.run))  # tokens
+    if tl.max(spoilt) > 0:
+        tl.debug_barrier()
+        nan = narrow(tl.full(writes.shape, float("nan"), tl.float32), out[0].dtype.element_ty)
+        for j in steps(0, tl.max(spoilt)):
+            tl.store(writes + out[1].to(tl.int64) * j, nan, exists & (spoilt > j))
         if S.short:
-            refused = saves & ~admitted
-            if tl.max(refused.to(tl.int32)) > 0:
-                report(entry, refused, rows, checks)
+            report(entry, spoilt > 0, rows, checks)
+
+    if tile == 0:
         saves = when(admitted, saves)
         # A fork copies every cell; a row in its own slot writes only its new tokens.
         saved = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)

@@ -90,6 +90,7 @@ def delta_verify(
     if new == 0:
         return
     position, fresh = load_position(parts, source, head, first, past, S), age >= 0
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
     block: tl.constexpr = min(S.block, S.key_block)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     queries_at = q[0] + token * q[1] + head // S.group * q[2]
@@ -107,7 +108,6 @@ def delta_verify(
     step = load_steps(g, beta, token, head, fresh)
     keys = load_rows(window_at, fresh | old, key, S.keys)
     u = zeros if S.bare else load_rows(old_values, old, value, S.values)
-    admitted = admits_tile(parts, entry, head, first, rows, checks)
 
     known, y = zeros, zeros  # what each k and each q reads
     for low in steps(0, S.key_block, block, num_stages=S.stages):

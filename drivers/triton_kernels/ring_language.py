@@ -11,7 +11,7 @@ import triton.language as tl
 
 from hal import plugins
 
-from .language import LOG2E, NEW, SOURCE, START, Args, dot, inline, narrow, rounded, steps, when
+from .language import LOG2E, SOURCE, Args, dot, inline, narrow, rounded, steps, when
 from .span_language import admits, report, store_span
 
 POSITION_TILE = tl.constexpr(plugins.POSITION_TILE)
@@ -133,11 +133,14 @@ def conclude(
 
 
 @inline
-def poison(out: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr) -> None:
-    """Give a refused row NaN, in the program's tile."""
-    value, start = first + tl.arange(0, S.value_block), tl.load(entry + START).to(tl.int64)
+def poison(
+    out: Args, start: tl.tensor, count: tl.tensor, head: tl.tensor, first: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Give a refused row's tokens NaN, in the program's tile."""
+    value = first + tl.arange(0, S.value_block)
     nan = tl.full([S.value_block], float("nan"), tl.float32)
-    for token in steps(0, tl.load(entry + NEW)):
+    for token in steps(0, count):
         target = out[0] + (start + token) * out[1] + head * out[2] + value
         tl.store(target, narrow(nan, out[0].dtype.element_ty), value < S.values)
 

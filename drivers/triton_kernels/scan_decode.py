@@ -16,7 +16,7 @@ from torch import Tensor
 from hal.plugins import SPAN, Cache, Rows, ScanCall
 
 from . import tiles
-from .language import Args, dot, entry_of, load_entry, load_floats, narrow, silu, steps
+from .language import Args, dot, entry_of, load_entry, load_floats, narrow, silu, steps, when
 from .ring_language import (
     admits_tile,
     conclude,
@@ -24,7 +24,6 @@ from .ring_language import (
     load_position,
     load_rows,
     load_state,
-    poison,
     product,
     store_checkpoint,
 )
@@ -59,10 +58,6 @@ def scan_decode(
     admitted = admits_tile(parts, entry, head, first, rows, checks)
     if block == S.value_block:  # start the one large load before all the small ones
         state = load_state(parts[0], source, head, value, past, S)
-    conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)
-    if admitted == 0:
-        poison(out, entry, head, first, S)
-        return
 
     end, group = past + new, head // S.group
     at = end - S.ring + tl.arange(0, S.ring)
@@ -97,9 +92,10 @@ def scan_decode(
         mix = tl.where(at[:, None] <= at, mix, 0.0)
 
     keep, forks = end - drafts, (past == 0) | (slot != source)
-    folds = forks | (end - position + S.short > S.ring) | S.bare
+    folds = admitted & (forks | (end - position + S.short > S.ring) | S.bare)
+    scale = tl.where(admitted, S.scale, float("nan"))
     if not S.bare:
-        held = tl.where(forks, live, fresh) & (at >= tl.where(folds, keep, 0))
+        held = when(admitted, tl.where(forks, live, fresh) & (at >= tl.where(folds, keep, 0)))
         new_keys, new_values, new_decays, new_steps = ring_cells(parts, slot, head, at, S)
         if first == 0:
             tl.store(new_decays, decay, held)
@@ -125,7 +121,7 @@ def scan_decode(
                 y += skip * tl.trans(values).to(tl.float32)
             token_at, column = token[None, :], some[:, None]
             written = fresh[None, :] & (column < S.values)
-        y *= S.scale
+        y *= scale
         if S.gated:
             gate = tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0)
             y *= silu(gate.to(tl.float32), S.nvidia)
@@ -137,6 +133,7 @@ def scan_decode(
             kept_keys = load_rows(keys_at, kept, key, S.keys)
             folded = fold(state, kept_keys, tl.where(kept[:, None], values, 0.0), decay, step, S)
             store_checkpoint(parts, slot, head, first + low, folded, keep, S)
+    conclude(parts, entry, slot, head, first, end, drafts, admitted, rows, checks, S)
 
 
 class TritonScanDecode(TritonScan):

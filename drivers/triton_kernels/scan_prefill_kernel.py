@@ -42,12 +42,14 @@ from .ring_language import (
     load_rows,
     load_state,
     owner,
+    poison,
     product,
     store_checkpoint,
     store_chunk,
     tokens_of,
 )
 from .scan_language import Shape, fold, rate_of, ring_cells, step_of
+from .span_language import report, unmarked
 
 NO_STEP = tl.constexpr(1e30)  # b of a token whose step is 0
 
@@ -109,15 +111,13 @@ def _advance(
 
 @inline
 def _initial(
-    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: Args, checks: Args,
-    S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The source's checkpoint, with its ring replayed up to `past`. For a refused row, NaN."""
+    parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The source's checkpoint, with its ring replayed up to `past`."""
     source, past = tl.load(entry + SOURCE).to(tl.int64), tl.load(entry + PAST)
     value = first + tl.arange(0, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    admitted = admits_tile(parts, entry, head, first, rows, checks)
-    state = tl.where(admitted, load_state(parts[0], source, head, value, past, S), float("nan"))
+    state = load_state(parts[0], source, head, value, past, S)
     if not S.bare:  # noqa: SIM102 - this condition is a constant, and the next is not
         if position < past:
             at = past - S.ring + tl.arange(0, S.ring)
@@ -159,8 +159,9 @@ def summarise(
     if (new <= span) | (segment * span >= new):
         return
     if segment == 0:
-        initial = _initial(parts, entry, head, first, rows, checks, S)
-        tl.store(_summary(scratch, tl.program_id(0), S), initial)
+        admitted = admits_tile(parts, entry, head, first, rows, checks)
+        tl.store(_summary(scratch, tl.program_id(0), S), _initial(parts, entry, head, first, S))
+        report(entry, admitted == 0, rows, checks)  # its segments then need only the mark
     else:
         begin = (segment - 1) * span
         start = tl.load(entry + START).to(tl.int64) + begin
@@ -191,6 +192,16 @@ def scan_prefill(
     if (slot < 0) | ((segment > 0) & (begin >= new)):
         return
     start, count = tl.load(entry + START).to(tl.int64) + begin, tl.minimum(new - begin, span)
+    if new <= span:
+        admitted = admits_tile(parts, entry, head, first, rows, checks)
+    else:
+        admitted = unmarked(entry, slot >= 0, rows, checks)
+    if begin + count == new:
+        end = tl.load(entry + PAST) + new
+        conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)
+    if admitted == 0:
+        poison(out, start, count, head, first, S)
+        return
     chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
     queries = tokens_of(q, start, head // S.group, count, S.keys, S.key_block, S)
     keys = tokens_of(k, start, head // S.group, count, S.keys, S.key_block, S)
@@ -200,7 +211,7 @@ def scan_prefill(
         gates = tokens_of(z, start, head, count, S.values, S.value_block, S)
     rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
     if new <= span:
-        state = _initial(parts, entry, head, first, rows, checks, S)
+        state = _initial(parts, entry, head, first, S)
     else:
         program = tl.program_id(0) - segment * (S.heads * S.slices)
         state = tl.load(_summary(scratch, program, S))
@@ -233,11 +244,5 @@ def scan_prefill(
         y = narrow(y, out[0].dtype.element_ty)
         store_chunk(outs, low, first, y, S.values, S.value_block, S)
 
-    if begin + count == new:  # asking again spares the loop a register
-        admitted, end = (
-            admits_tile(parts, entry, head, first, rows, checks),
-            tl.load(entry + PAST) + new,
-        )
-        if admitted:
-            store_checkpoint(parts, slot, head, first, state, end, S)
-        conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)
+    if begin + count == new:
+        store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)

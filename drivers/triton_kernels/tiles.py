@@ -142,16 +142,17 @@ def scan_decode(
     machine: Machine, shape: ScanShape, dtype: torch.dtype, ring: int, single: bool
 ) -> DecodeTiles:
     """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
+    capped = dtype == torch.bfloat16 and ring == 16  # a few more registers would cost a program
     if not _has_matrix_unit(machine, dtype):
         found = DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
     elif shape.key_dim > 128:
         found = DecodeTiles(64, 16, 2)
     elif shape.key_major and single:
-        found = DecodeTiles(32, 32, 4)
+        found = DecodeTiles(32, 32, 4, 96 if capped else None)
     elif shape.key_major or shape.key_dim <= 64:
         found = DecodeTiles(128, 32, 2)
     elif single:
-        found = DecodeTiles(64, 16, 2, 128 if ring == 16 else None)
+        found = DecodeTiles(64, 16, 2, 128 if capped else None)
     else:
         found = DecodeTiles(64, 16, 1)
     return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers
