@@ -86,7 +86,7 @@ def a_state_does_not_grow_with_the_page(trial: Trial, name: str) -> None:
 def aligned_regions_cover_every_view_inside_the_budget(
     trial: Trial, pairs: int, budget: int
 ) -> None:
-    budget += trial.driver.aligns_every_part * pairs * 10 * 2 * MIB  # a pair has ten parts
+    budget += trial.driver.aligns_every_part * pairs * 12 * 2 * MIB  # a pair has twelve parts
     runtime = open_hybrid(trial, pairs, memory=budget, align=2 * MIB)
     [(address, size)] = runtime.regions()
     [(owned, owned_size)] = storages(runtime).items()
