@@ -59,7 +59,7 @@ class Transfer:
         known = self._scales.known()
         for key, (layer, part) in self._scale_keys.items():
             if (layer.name, part) in known:
-                data[key] = torch.tensor(known[layer.name, part], dtype=torch.float64)
+                data[key] = torch.tensor(known[layer.name, part], dtype=torch.float32)
         for place in self._places(length, pages, slot):
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
@@ -84,7 +84,7 @@ class Transfer:
             raise HalError(f"the sequence holds {names!r:.200}, which no layer here has")
         scales = {key: self._scale_keys[key] for key in data if key in self._scale_keys}
         forms = {place.key: place.form for place in places}
-        for key, form in (forms | dict.fromkeys(scales, Part((), torch.float64))).items():
+        for key, form in (forms | dict.fromkeys(scales, Part((), torch.float32))).items():
             found = envelope.tensor(data, key)
             if (found.shape, found.dtype) != (form.shape, form.dtype):
                 raise HalError(

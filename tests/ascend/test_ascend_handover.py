@@ -10,6 +10,7 @@ import torch
 from engine import tiny_models
 
 import hal
+from hal.cache.envelope import sealed
 
 from .half_of_a_request import DECODE, PREFILL, TOKENS, Server
 
@@ -49,7 +50,13 @@ def test_two_processes_give_the_log_probabilities_of_one(
 
     single = Server(checkpoint, hal.select("cpu"), page_size=16).logprobs(PREFILL + DECODE)
     exact = tiny_models.oracle(checkpoint, TOKENS[:1], [*TOKENS[1:], 0])
-    forgetful = Server(checkpoint, hal.select("cpu"), page_size=24).logprobs(DECODE)
+    empty, sent = (
+        Server(checkpoint, hal.select("cpu"), page_size=24),
+        torch.load(tmp_path / "cache.pt"),
+    )
+    zeros = {key: torch.zeros_like(tensor) for key, tensor in sent.items() if "/" in key}
+    empty.runtime.import_sequence(sealed(sent | zeros), **empty.place)
+    forgetful = empty.logprobs(DECODE)
     cut = len(prefill["logprobs"])
     # Rounding is what bfloat16 costs the single process, against transformers in float32.
     rounding = (single - exact).square().mean().sqrt()
