@@ -73,6 +73,12 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same memory as integers, which compare equal even where the values are NaN."""
+    sizes = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(sizes[tensor.element_size()])
+
+
 def host_bytes(tensor: Tensor) -> memoryview:
     """Its elements in order. On an accelerator this waits."""
     if not tensor.numel():

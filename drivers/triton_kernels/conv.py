@@ -45,6 +45,7 @@ from .program import (
     TritonKernel,
     by_cache,
     cdiv,
+    checks_of,
     floats_type,
     padded,
     pointer,
@@ -266,7 +267,7 @@ class TritonConv(TritonKernel[hal.CausalConv]):
 
     def run(self, plan: Any, call: ConvCall, cache: Cache, workspace: Tensor) -> None:
         (programs, rows, linked), (state, spans) = plan, self._parts[id(cache)]
-        checks = call.fault, int(SPAN in cache), linked
+        checks = checks_of(call.fault, cache, linked)
         weight, bias, table = self.floats(call.weight), self.floats(call.bias), self.nothing
         if not self._sizes.short:
             table = workspace.view(torch.float32)

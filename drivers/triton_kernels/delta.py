@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import SPAN, Cache, DeltaCall, Rows, Scratch, Setup
+from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
 
 from . import delta_prefill_kernel, tiles
 from .delta_decode_kernel import delta_decode
@@ -17,7 +17,7 @@ from .delta_language import Shape
 from .delta_prefill_kernel import delta_prefill, delta_prepare
 from .delta_verify_kernel import delta_probe, delta_verify
 from .delta_window import Constants
-from .program import INT, STRIDE, Signature, Type, floats_type, pointer, view
+from .program import INT, STRIDE, Signature, Type, checks_of, floats_type, pointer, view
 from .ring import TritonRing, layout_of
 
 T = TypeVar("T", bound=Shape)
@@ -100,7 +100,7 @@ class TritonDeltaPrefill(TritonDelta):
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
         (chunks, programs, table, linked), (layout, parts) = plan, self.bound[id(cache)]
-        checks = call.fault, int(SPAN in cache), linked
+        checks = checks_of(call.fault, cache, linked)
         q, k, v, out = map(view, (call.q, call.k, call.v, call.out))
         scratch = *self._scratch.views(workspace).values(), self.setup.limits.tokens
         self._prepare(chunks, q, k, *self.gates(call), scratch, table)
@@ -145,7 +145,7 @@ class TritonDeltaDecode(TritonDelta):
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
         (single, heads, table, linked), (layout, parts) = plan, self.bound[id(cache)]
-        checks = call.fault, int(SPAN in cache), linked
+        checks = checks_of(call.fault, cache, linked)
         q, k, (g, beta) = view(call.q), view(call.k), self.gates(call)
         args = q, k, view(call.v), view(call.out), g, beta, parts
         program, programs = self._programs[single, layout], heads * self._sizes[single].slices

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 import hal
-from hal.plugins import QUANTISED, Cache, Kernel, Scale, Setup
+from hal.plugins import QUANTISED, SPAN, Cache, Kernel, Scale, Setup
 
 from ..gpu import machine_of
 from ..machine import Machine
@@ -54,7 +54,7 @@ Signature: TypeAlias = Type | tuple["Signature", ...]
 
 INT, STRIDE = Type("i32"), Type("i64")
 ROWS = (Type("*i32", VECTOR_BYTES), INT, INT)
-CHECKS = (Type("*i64", 8), INT, INT)  # as span_language has them
+CHECKS = (Type("*i64", 8), INT, INT)  # of `checks_of`
 
 
 def pointer(dtype: torch.dtype, align: int = VECTOR_BYTES) -> Type:
@@ -77,6 +77,11 @@ def view(tensor: Tensor) -> tuple[Any, ...]:
     if len(strides) == 3:  # as most activations have, for which this takes half the time
         return tensor, strides[0], strides[1]
     return tensor, *strides[:-1]
+
+
+def checks_of(fault: Tensor, cache: Cache, linked: int) -> tuple[Tensor, int, int]:
+    """A state kernel's `checks`, as `span_language` reads them."""
+    return fault, int(SPAN in cache), linked
 
 
 def by_cache(caches: Iterable[Cache], derive: Callable[[Cache], T]) -> dict[int, T]:

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hal.plugins import SPAN, Cache, Rows, ScanCall
+from hal.plugins import Cache, Rows, ScanCall
 
 from . import tiles
 from .language import Args, dot, entry_of, load_entry, load_floats, narrow, silu, steps, when
+from .program import checks_of
 from .ring_language import (
     admits_tile,
     conclude,
@@ -161,5 +162,5 @@ class TritonScanDecode(TritonScan):
         (layout, parts), floats = self.bound[id(cache)], self.floats
         numbers = floats(call.dt, 2), floats(call.dt_bias), floats(call.A), floats(call.D)
         program = self._programs[single, layout, call.z is not None]
-        checks = call.fault, int(SPAN in cache), linked
+        checks = checks_of(call.fault, cache, linked)
         program(programs, *self.activations(call), *numbers, parts, table, checks)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hal.plugins import SPAN, Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
+from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 
 from . import tiles
-from .program import cdiv, pointer
+from .program import cdiv, checks_of, pointer
 from .scan import TritonScan
 from .scan_prefill_kernel import Constants, prepare, scan_prefill, summarise
 
@@ -88,7 +88,7 @@ class TritonScanPrefill(TritonScan):
 
     def run(self, plan: Plan, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         few, table, chunks, span, segments, summaries, linked = plan
-        rows = table, (call.fault, int(SPAN in cache), linked)
+        rows = table, checks_of(call.fault, cache, linked)
         q, k, v, z, out = self.activations(call)
         A, (layout, parts) = self.floats(call.A), self.bound[id(cache)]
         scratch = tuple(self._scratch.views(workspace).values())

@@ -48,7 +48,7 @@ class Transfer:
         self._signature, self._scales = Signature(groups, dtype), scales
         owners = (layer for group in groups.values() for layer in group.owners)
         self._scale_keys = {
-            f"{layer.name}/{part}_scale": (layer, part)
+            f"{layer.name}/{part}_scale": (layer.name, part)
             for layer in owners
             for part in quantised_parts(layer)
         }
@@ -57,9 +57,9 @@ class Transfer:
         length = require_int("length", length, 0, self._context)
         data = {"length": torch.tensor(length), "model": self._signature.tensor()}
         known = self._scales.known()
-        for key, (layer, part) in self._scale_keys.items():
-            if (layer.name, part) in known:
-                data[key] = torch.tensor(known[layer.name, part], dtype=torch.float32)
+        for key, part in self._scale_keys.items():
+            if part in known:
+                data[key] = torch.tensor(known[part], dtype=torch.float32)
         for place in self._places(length, pages, slot):
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
@@ -95,7 +95,7 @@ class Transfer:
         for place in places:
             if isinstance(place.layer.spec, RingSpec):
                 _require_fits(place.key, data[place.key], place.layer.parts["state"].dtype)
-        self._scales.adopt({(x.name, part): float(data[key]) for key, (x, part) in scales.items()})
+        self._scales.adopt({part: float(data[key]) for key, part in scales.items()})
 
         for place in places:
             spec, cache = place.layer.spec, place.layer.cache

@@ -14,8 +14,7 @@ from hal.cache.groups import Layer
 from hal.history.faults import Faults
 from hal.ops.span import SPAN, continues, span_after
 from hal.planning.rows import COLUMNS, Column, Rows
-
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+from hal.tensors import as_integers
 
 
 class Guard:
@@ -47,7 +46,7 @@ class Guard:
             self._buffer.index_add_(0, marks, first.int())
         faults.report(layer.name, torch.where(first, (past << 32) + sources + 1, 0).max())
 
-        parts = [x.view(INTEGERS[x.itemsize]) for name, x in layer.cache.items() if name != SPAN]
+        parts = [as_integers(part) for name, part in layer.cache.items() if name != SPAN]
         saved = [part[slots] for part in parts]
         launch()
         for part, before in zip(parts, saved):

@@ -46,8 +46,9 @@ class Rows:
 
     `past`, `slots`, `sources` and `pages` are only for kernels that declare `host_lengths`, and
     `past` also for those that declare `host_past`.
-    `keys` and `pages` are only for attention kernels, and `drafts`, `slots` and `sources` only for
-    state kernels: the other kind may find anything there, here and in the table.
+    `pages` is only for attention kernels, and so is `keys` unless the rows are linked. `drafts`,
+    `slots` and `sources` are only for state kernels. The other kind may find anything there, here
+    and in the table.
     """
 
     def __init__(

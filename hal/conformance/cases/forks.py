@@ -16,8 +16,8 @@ from hal.conformance.harness import (
     assert_same_bits,
     refused,
 )
-from hal.conformance.harness.memory import as_bytes
 from hal.conformance.trial import Trial
+from hal.tensors import as_integers
 
 HYBRID = ("attention", "window", "mla", "conv", "mamba2", "linear")
 
@@ -105,13 +105,13 @@ def a_byte_copy_of_a_slot_is_a_slot(rig: Rig) -> None:
 def copy_pages_copies_whole_pages_of_every_layer(trial: Trial) -> None:
     rig = trial.open("attention", "attention-fp8", "mla", "conv")
     generator = torch.Generator(rig.device).manual_seed(0)
-    rig.fill_caches(lambda tensor: as_bytes(tensor).random_(generator=generator))
+    rig.fill_caches(lambda tensor: as_integers(tensor).random_(generator=generator))
     image = MemoryImage(rig.runtime.caches)
     rig.runtime.copy_pages([(3, 0), (3, 47), (9, 4)])
     paged = rig.pools["full"].layers
     assert not image.changes(dict.fromkeys(paged, (0, 47, 4)))
     for name in paged:
-        for tensor in map(as_bytes, rig.runtime.caches[name].values()):
+        for tensor in map(as_integers, rig.runtime.caches[name].values()):
             assert_same_bits(tensor[[0, 47, 4]], tensor[[3, 3, 9]])
 
 

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-
-from .memory import as_bytes
+from hal.tensors import as_integers
 
 # Relative error of one token's output. The 16-bit bounds are about four units of rounding.
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -64,7 +63,9 @@ def assert_same_bits(got: Any, want: Any, what: str = "values") -> None:
         assert_same_bits(dict(enumerate(got)), dict(enumerate(want)), what)
     elif isinstance(want, torch.Tensor):
         assert (got.shape, got.dtype) == (want.shape, want.dtype), f"{what}: shape or dtype differs"
-        assert torch.equal(as_bytes(got).to(want.device), as_bytes(want)), f"{what}: bits differ"
+        assert torch.equal(as_integers(got).to(want.device), as_integers(want)), (
+            f"{what}: bits differ"
+        )
     else:
         assert got == want, f"{what}: {got!r}, not {want!r}"
 

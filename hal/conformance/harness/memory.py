@@ -12,22 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 import hal
 from hal.conformance.case import Declined
+from hal.tensors import as_integers
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _GUARD = 1024  # bytes; a multiple of every alignment that an allocator gives
 _WIDEST_GUARD = 1 << 16
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    """The same memory as integers, which compare equal even where the values are NaN."""
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
 def poison(tensor: Tensor) -> Tensor:
     """Fill with NaN: 0xFF bytes, which integers read as -1, or the one NaN that fnuz has."""
-    as_bytes(tensor).fill_(-128 if tensor.dtype == torch.float8_e4m3fnuz else -1)
+    as_integers(tensor).fill_(-128 if tensor.dtype == torch.float8_e4m3fnuz else -1)
     return tensor
 
 
@@ -49,7 +44,7 @@ class Sentinels:
         memory = poisoned(tensor.nbytes + 2 * width, torch.uint8, tensor.device)
         self._guards += [(f"before {name}", memory[:width]), (f"after {name}", memory[-width:])]
         inner = memory[width:-width].view(tensor.dtype).view(tensor.shape)
-        as_bytes(inner).copy_(as_bytes(tensor.detach()))
+        as_integers(inner).copy_(as_integers(tensor.detach()))
         return inner
 
     def check(self, *others: "Sentinels") -> None:
@@ -89,7 +84,7 @@ class MemoryImage:
 
     def __init__(self, caches: Mapping[str, Mapping[str, Any]]) -> None:
         self._parts = [
-            (layer, part, now := torch.atleast_1d(as_bytes(tensor)), now.clone())
+            (layer, part, now := torch.atleast_1d(as_integers(tensor)), now.clone())
             for layer, parts in caches.items()
             for part, tensor in parts.items()
             if isinstance(tensor, Tensor) and tensor.numel()

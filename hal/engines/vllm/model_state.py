@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -56,20 +56,22 @@ class HalModelState(DefaultModelState):
         self._warming_up = False
         self._checks_tables = waits_to_check()  # otherwise vLLM's allocator is trusted
         self.drafters: dict[int, Drafter] = {}  # by cache group
-        self.open_without_caches()
+        self._open_without_caches()
 
-    def open_without_caches(self) -> None:
+    def release_caches(self) -> None:
+        self._close()
+        self._open_without_caches()
+
+    def _open_without_caches(self) -> None:
         """The runtimes hold their workspaces while vLLM measures what is left for the caches."""
         config = self.vllm_config
-        self._close()
         self.runtime = open_runtime(self._driver, config, limits_of(config), self.layers)
         if self._draft_layers:
             self.drafters[0] = Drafter(self._driver, config, self._draft_layers)
 
     def _close(self) -> None:
         """Let go of the caches and the workspaces, before the next are allocated."""
-        with suppress(AttributeError):
-            del self.runtime
+        del self.runtime
         self.drafters.clear()
         for layer in self._draft_layers.values():
             layer.impl.drafter = None

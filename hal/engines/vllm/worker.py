@@ -33,8 +33,9 @@ class HalWorker(Worker):
     def determine_available_memory(self) -> int:
         """To measure its graphs vLLM may bind a small cache, which it then counts as free."""
         available: int = super().determine_available_memory()
-        if any((state := self.model_runner.model_state).runtime.caches.values()):
-            state.open_without_caches()
+        state = self.model_runner.model_state
+        if any(state.runtime.caches.values()):
+            state.release_caches()
             torch.accelerator.empty_cache()
         return available
 
