@@ -23,7 +23,7 @@ import torch
 import triton
 from hal_drivers.cuda import CudaDriver
 from hal_drivers.machine import SHARED, Machine
-from hal_drivers.triton_kernels import program
+from hal_drivers.triton_kernels.common import program
 
 import hal
 

@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from hal_drivers.triton_kernels.program import Program
+from hal_drivers.triton_kernels.common.program import Program
 
 import hal
 

@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any
 from unittest.mock import patch
 
-from hal_drivers.triton_kernels import tiles
+from hal_drivers.triton_kernels.common import tiles
 
 import hal
 from hal.bench.measure import compile_column, measure_column, sized

@@ -1,9 +1,9 @@
 """KV caches, state caches and sequence-mixer kernels behind one interface, for any chip."""
 
 from hal.batch import Batch
-from hal.cache.plan import CachePlan, plan_cache
 from hal.errors import HalError
 from hal.limits import Bucket, Limits
+from hal.models.plan import CachePlan, plan_cache
 from hal.ops.attention import Attention
 from hal.ops.base import Part, Spec
 from hal.ops.conv import CausalConv
@@ -14,8 +14,8 @@ from hal.ops.mamba2 import Mamba2
 from hal.ops.ragged import RaggedAttention
 from hal.plugins.driver import Driver
 from hal.plugins.selection import drivers, select
-from hal.runtime import Runtime
-from hal.step import Step
+from hal.runtime.runtime import Runtime
+from hal.runtime.step import Step
 
 __all__ = [
     "Attention",

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from hal.errors import INT32_MAX, HalError, require_int
-from hal.fields import (
+from hal.utils.fields import (
     Array,
     ByGroup,
     Ints,
@@ -23,7 +23,7 @@ from hal.fields import (
     require_range,
     starts,
 )
-from hal.tensors import to_device
+from hal.utils.tensors import to_device
 
 Phase = Literal["fresh prefill", "cached prefill", "decode", "verify", "mixed"]
 _NO_SNAPSHOTS = np.zeros((0, 3), np.int64)

@@ -4,13 +4,13 @@ from typing import Any
 
 from hal.plugins import Kernel
 
-from .attention import TritonAbsorbed, TritonAttention, TritonRagged
-from .conv import TritonConv
-from .delta import TritonDeltaDecode, TritonDeltaPrefill
-from .merge import TritonMerge
-from .pages import TritonGather, TritonWrite
-from .scan_decode import TritonScanDecode
-from .scan_prefill import TritonScanPrefill
+from .attention.host import TritonAbsorbed, TritonAttention, TritonRagged
+from .attention.merge import TritonMerge
+from .attention.pages import TritonGather, TritonWrite
+from .conv.host import TritonConv
+from .delta.host import TritonDeltaDecode, TritonDeltaPrefill
+from .scan.decode import TritonScanDecode
+from .scan.prefill import TritonScanPrefill
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonWrite,

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hal.cache.groups import Group
 from hal.errors import INT32_MAX, HalError, require_int
-from hal.fields import ByGroup, for_group
 from hal.limits import Limits
+from hal.utils.fields import ByGroup, for_group
 
 UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base ** (power + 1)

@@ -7,8 +7,8 @@ import torch
 
 from hal.cache.groups import Group
 from hal.errors import HalError
-from hal.fields import Array, as_ints, first_repeat, for_group, require_range
-from hal.tensors import as_bits, to_device
+from hal.utils.fields import Array, as_ints, first_repeat, for_group, require_range
+from hal.utils.tensors import as_bits, to_device
 
 
 def copy_units(groups: Mapping[str, Group], pairs: Any, device: torch.device, paged: bool) -> None:

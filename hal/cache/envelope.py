@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hal.errors import HalError
-from hal.tensors import host_bytes
+from hal.utils.tensors import host_bytes
 
 FORMAT = 2
 HEADERS = {

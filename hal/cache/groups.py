@@ -4,12 +4,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from hal.errors import HalError, require_int
-from hal.fields import ByGroup, for_group
-from hal.ops.base import Cache, Part, Spec, StateSpec
+from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
 from hal.ops.paged import PagedSpec
 from hal.ops.span import SPAN
-
-DEFAULT_PAGE_SIZE = 16
+from hal.utils.fields import ByGroup, for_group
 
 
 @dataclass(eq=False)
@@ -55,16 +53,6 @@ class Layer:
     @property
     def bare(self) -> bool:
         return bool(self.cache) and not set(self.parts) - {SPAN} <= set(self.cache)
-
-
-def check_spec(spec: Spec, name: str | None = None) -> None:
-    where = "" if name is None else f"layer {name!r}: "
-    if not isinstance(spec, Spec):
-        raise HalError(f"{where}{spec!r:.80} is not a spec, such as hal.Attention(...)")
-    try:
-        spec._check()
-    except HalError as error:
-        raise HalError(f"{where}{type(spec).__name__}: {error}") from None
 
 
 def arrange(

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hal.cache.groups import Layer
-from hal.deferred import Deferred, download
 from hal.errors import HalError
 from hal.limits import Bucket
 from hal.ops.paged import QUANTISED, PagedSpec, Scale
+from hal.utils.deferred import Deferred, download
 
 TOLERANCE = 1e-6  # a number and the float32 made of it are one scale
 

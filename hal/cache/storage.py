@@ -11,7 +11,7 @@ from hal.errors import HalError, require_int
 from hal.ops.base import Cache, Part, StateSpec
 from hal.ops.span import SPAN
 from hal.plugins.driver import Driver
-from hal.tensors import overlaps_itself
+from hal.utils.tensors import overlaps_itself
 
 Regions = list[tuple[int, int]]
 

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from hal.cache import envelope
+from hal.cache import history
 from hal.cache.copies import check_units
 from hal.cache.groups import Group, Layer, window_of
 from hal.cache.scales import Scales, quantised_parts
 from hal.cache.signature import Signature
 from hal.errors import HalError, require_int
-from hal.fields import as_ints, for_group, on_host
-from hal.history import host
 from hal.ops.base import Part, StateSpec
 from hal.ops.ring import RingSpec
 from hal.ops.span import SPAN, span_after
-from hal.tensors import as_bits, to_device
+from hal.utils.fields import as_ints, for_group, on_host
+from hal.utils.tensors import as_bits, to_device
 
 
 class _Place(NamedTuple):
@@ -63,7 +63,7 @@ class Transfer:
         for place in self._places(length, pages, slot):
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
-                host.verify(place.layer, [place.slot], [(length, 0, 0)])
+                history.verify(place.layer, [place.slot], [(length, 0, 0)])
                 data[place.key] = spec._export(place.slot_parts(), length)
             else:
                 data[place.key] = as_bits(cache[place.part])[place.cells].view(place.form.dtype)
@@ -105,7 +105,7 @@ class Transfer:
                 if SPAN in cache:
                     cache[SPAN][place.slot] = torch.tensor(span_after(length, 0)).int().item()
                 elif self._device.type == "cpu":
-                    host.remember(place.layer, [place.slot], [(length, 0)])
+                    history.remember(place.layer, [place.slot], [(length, 0)])
             else:
                 as_bits(cache[place.part])[place.cells] = as_bits(values)
 

@@ -9,7 +9,7 @@ import typer
 from hal.cli.files import check_writable
 from hal.cli.text import printable
 from hal.errors import HalError, require_int
-from hal.versions import versions
+from hal.plugins.versions import versions
 
 MOST_WORKERS = 256
 LONGEST_TIMEOUT = 86400

@@ -10,7 +10,7 @@ import hal
 from hal.cli.text import printable
 from hal.plugins.discovery import contained, describe, installed, offered_kernels
 from hal.plugins.selection import ranked
-from hal.versions import versions
+from hal.plugins.versions import versions
 
 SETTINGS = ("HAL_", "TRITON_INTERPRET", "TORCH_DEVICE_BACKEND_AUTOLOAD")
 

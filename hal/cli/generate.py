@@ -64,7 +64,7 @@ def generate(
 ) -> None:
     """Generate with a Hugging Face checkpoint whose attention and recurrences run on hal."""
     from hal.engines import Engine
-    from hal.engines.prompts import read_prompts
+    from hal.engines.transformers.prompts import read_prompts
 
     if bool(prompt) == (prompts_file is not None):
         raise hal.HalError("give either --prompt, once or more, or --prompts-file")

@@ -13,8 +13,8 @@ from hal.conformance.case import Declined
 from hal.conformance.trace import Event, Offered, Phase, Planned, Rivals, Use
 from hal.ops.base import Spec
 from hal.plugins import Kernel, Setup
-from hal.plugins.choice import COMPOSED, Chooser
 from hal.plugins.discovery import offered_kernels
+from hal.runtime.choice import COMPOSED, Chooser
 
 Tell = Callable[[Event], None]
 _offered = lru_cache(maxsize=1)(offered_kernels)  # finding plugins takes longer than most cases
@@ -44,15 +44,19 @@ class Watch:
     @contextlib.contextmanager
     def runtimes(self) -> Iterator[None]:
         with (
-            mock.patch.multiple("hal.runtime", Runtime=self._open, Chooser=partial(_Chooser, self)),
-            mock.patch("hal.plugins.choice.offered_kernels", _offered),
+            mock.patch.multiple(
+                "hal.runtime.runtime", Runtime=self._open, Chooser=partial(_Chooser, self)
+            ),
+            mock.patch("hal.runtime.choice.offered_kernels", _offered),
         ):
             yield
 
     def _open(self, *arguments: Any, **options: Any) -> hal.Runtime:
         if self._phase is Phase.RUNNING:
             return _Runtime(self, *arguments, **options)
-        with mock.patch("hal.runtime.Chooser", Chooser):  # a kernel opens one to try itself out
+        with mock.patch(
+            "hal.runtime.runtime.Chooser", Chooser
+        ):  # a kernel opens one to try itself out
             return hal.Runtime(*arguments, **options)
 
     @contextlib.contextmanager

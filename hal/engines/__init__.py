@@ -3,7 +3,7 @@
 Importing this package does not import transformers; opening a checkpoint does.
 """
 
-from hal.engines.engine import Engine
-from hal.engines.results import Completion, GenerationError, Stats
+from hal.engines.transformers.engine import Engine
+from hal.engines.transformers.results import Completion, GenerationError, Stats
 
 __all__ = ["Completion", "Engine", "GenerationError", "Stats"]

@@ -103,6 +103,16 @@ class StateSpec(Spec):
         """The reverse of `_export`."""
 
 
+def check_spec(spec: Spec, name: str | None = None) -> None:
+    where = "" if name is None else f"layer {name!r}: "
+    if not isinstance(spec, Spec):
+        raise HalError(f"{where}{spec!r:.80} is not a spec, such as hal.Attention(...)")
+    try:
+        spec._check()
+    except HalError as error:
+        raise HalError(f"{where}{type(spec).__name__}: {error}") from None
+
+
 def require_dtype(name: str, dtype: object, allowed: tuple[torch.dtype, ...] = FLOATS) -> None:
     if dtype not in allowed:
         raise HalError(f"{name} is {dtype!r}, and must be one of {', '.join(map(str, allowed))}")

@@ -11,6 +11,7 @@ from torch import Tensor
 from hal.errors import HalError, require_positive
 from hal.ops.base import FLOATS, Role, Spec, require_dtype
 
+DEFAULT_PAGE_SIZE = 16
 QUANTISED = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.int8)
 
 Scale: TypeAlias = float | Tensor | None

@@ -1,6 +1,5 @@
 """The vendor's side: all that a driver imports, beside the names of `hal` itself."""
 
-from hal.fields import Array, spans, starts
 from hal.ops.attention import AttentionCall
 from hal.ops.base import Cache, Role
 from hal.ops.conv import CHANNEL_TILE, ConvCall
@@ -12,10 +11,11 @@ from hal.ops.ragged import RaggedCall
 from hal.ops.ring import POSITION_TILE
 from hal.ops.scan import ScanCall, ScanShape, ScanSpec
 from hal.ops.span import DRAFT_BITS, SPAN
-from hal.planning.rows import Column, Rows
 from hal.plugins.hooks import hookimpl
 from hal.plugins.kernel import Kernel, Setup
-from hal.tensors import Scratch, as_bits, to_device
+from hal.plugins.rows import Column, Rows
+from hal.utils.fields import Array, spans, starts
+from hal.utils.tensors import Scratch, as_bits, to_device
 
 __all__ = [
     "CHANNEL_TILE",

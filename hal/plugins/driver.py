@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from hal.cache.groups import DEFAULT_PAGE_SIZE, check_spec
 from hal.errors import HalError, require_int
-from hal.fields import ByGroup
 from hal.limits import Limits, check_limits
-from hal.ops.base import Part, Spec, StateSpec, require_dtype
+from hal.ops.base import Part, Spec, StateSpec, check_spec, require_dtype
+from hal.ops.paged import DEFAULT_PAGE_SIZE
 from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
+from hal.utils.fields import ByGroup
 
 if TYPE_CHECKING:
-    from hal.runtime import Runtime
+    from hal.runtime.runtime import Runtime
 
 
 class Driver(ABC):
@@ -149,7 +149,7 @@ class Driver(ABC):
             fallbacks: False refuses a spec that only a fallback serves, as HAL_FALLBACKS=0 does.
             device_lengths: Let batches keep `past`, `pages`, `slots` and `sources` on the device.
         """
-        from hal.runtime import Runtime  # which builds on the plugins that import this file
+        from hal.runtime.runtime import Runtime  # which builds on the plugins that import this file
 
         runtime = Runtime(
             *(self, layers, limits, dtype, page_size, shared or {}, cache_groups or {}),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hal.limits import Limits
 from hal.ops.base import Cache, Part, Role, Spec
-from hal.planning.rows import Rows
+from hal.plugins.rows import Rows
 
 if TYPE_CHECKING:
     from hal.plugins.driver import Driver

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import hal
-from hal.engines.checkpoint import Checkpoint
-from hal.engines.mixers import Model
+from hal.engines.transformers.checkpoint import Checkpoint
+from hal.engines.transformers.mixers import Model
 
 TOKENS = random.Random(0).choices(range(16), k=306)
 PREFILL = [(0, 170), (170, 300)]

@@ -13,11 +13,11 @@ import torch
 import hal
 from hal.conformance.case import all_cases
 from hal.conformance.trial import Trial
-from hal.deferred import Deferred
-from hal.dispatch import Dispatcher
-from hal.history.faults import Faults
-from hal.history.guard import Guard
-from hal.planning import resident
+from hal.runtime.dispatch import Dispatcher
+from hal.runtime.faults import Faults
+from hal.runtime.guard import Guard
+from hal.runtime.planning import resident
+from hal.utils.deferred import Deferred
 
 CPU = hal.select("cpu")
 LIMITS = hal.Limits(2, 32, 64, lanes=2)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hal
-from hal import likeness
+from hal.runtime import likeness
 
 SPEC = hal.Attention(2, 1, 4)
 PAGES = 24

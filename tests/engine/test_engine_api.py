@@ -6,7 +6,8 @@ import pytest
 from tiny_models import CONTEXT, assert_matches, random_prompts, saved, script_drafts, write_config
 
 import hal
-from hal.engines import Engine, families
+from hal.engines import Engine
+from hal.engines.transformers import families
 
 PROMPTS = random_prompts(14, 3, 30)
 

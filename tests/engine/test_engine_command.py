@@ -14,7 +14,7 @@ from tiny_models import CONTEXT, VOCABULARY, saved, transformers, write_config
 import hal
 from hal.cli import main
 from hal.engines import Engine
-from hal.engines.prompts import read_prompts
+from hal.engines.transformers.prompts import read_prompts
 
 # All that a model can say here is something that a terminal or Rich would obey.
 WORDS = [f"[bold]\x1b[2J\x9b\ré{index}" for index in range(VOCABULARY - 3)]

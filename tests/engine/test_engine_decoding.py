@@ -8,7 +8,8 @@ import torch
 from tiny_models import VOCABULARY, assert_matches, random_prompts, saved, transformers
 
 import hal
-from hal.engines import Engine, GenerationError, decoding
+from hal.engines import Engine, GenerationError
+from hal.engines.transformers import decoding
 
 PROMPTS = random_prompts(14, 1, 30, 5)
 NEW = 12

@@ -13,7 +13,7 @@ from tiny_models import (
 
 import hal
 from hal.engines import Engine
-from hal.engines.families import FAMILIES
+from hal.engines.transformers.families import FAMILIES
 
 # Lengths on both sides of a page (16), the window (20), and the budgets below.
 PROMPTS = random_prompts(14, 1, 30, 45, 16)

@@ -6,7 +6,8 @@ from tiny_models import CONFIGS, assert_matches, random_prompts, saved, script_d
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
-from hal.engines import Engine, graphs
+from hal.engines import Engine
+from hal.engines.transformers import graphs
 
 PROMPTS = random_prompts(9, 1, 3)
 WAITS = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hal.engines import Stats
-from hal.engines.drafts import NgramDrafter
-from hal.engines.pool import PageGroup, Pool
-from hal.engines.sampling import sample
-from hal.engines.scheduler import Request, Scheduler
+from hal.engines.transformers.drafts import NgramDrafter
+from hal.engines.transformers.pool import PageGroup, Pool
+from hal.engines.transformers.sampling import sample
+from hal.engines.transformers.scheduler import Request, Scheduler
 
 END = 3
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import hal
 from hal.engines import Engine
-from hal.engines.text import completion_text
+from hal.engines.transformers.text import completion_text
 
 PIECES = ["<unk>", "<s>", "</s>", "<end>", "▁", "a", "b", "c", "d", "e", "f", "▁a", "▁b"]
 PIECES += ["<0xC3>", "<0xA9>", "</answer>"]

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from hal.engines.drafts import NgramDrafter
+from hal.engines.transformers.drafts import NgramDrafter
 
 # If it finds these, transformers runs their GPU kernels even on a CPU, where the references are.
 for package in "fla", "causal_conv1d", "mamba_ssm":

@@ -8,8 +8,8 @@ import torch
 from planner_configs import config
 
 import hal
-from hal.engines.families import FAMILIES
-from hal.engines.mixers import Model
+from hal.engines.transformers.families import FAMILIES
+from hal.engines.transformers.mixers import Model
 
 transformers = pytest.importorskip("transformers")
 WRAPPERS = {"gemma3", "qwen3_5", "qwen3_5_moe"}  # of a text model, which is a family of its own

@@ -13,7 +13,7 @@ import torch
 from planner_configs import CONFIGS, config
 
 import hal
-from hal.cache.config.families import FAMILIES
+from hal.models.config.families import FAMILIES
 
 CPU = hal.select("cpu")
 TEXT = json.dumps(config("nemotron_h", time_step_limit=[0.0, math.inf], note="é"), indent=1)

@@ -17,7 +17,7 @@ from hal.conformance.harness import (
     refused,
 )
 from hal.conformance.trial import Trial
-from hal.tensors import as_integers
+from hal.utils.tensors import as_integers
 
 HYBRID = ("attention", "window", "mla", "conv", "mamba2", "linear")
 

@@ -29,7 +29,7 @@ def _round_up(size: int, multiple: int) -> int:
 def guarded_workspace(sentinels: Sentinels) -> AbstractContextManager[object]:
     """Inside this context, a runtime that allocates its workspace gets sentinels around it."""
     return mock.patch(
-        "hal.planning.planner.allocate_bytes",
+        "hal.runtime.planning.planner.allocate_bytes",
         lambda *request: sentinels.around(allocate_bytes(*request), "the workspace"),
     )
 

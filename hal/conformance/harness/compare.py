@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.tensors import as_integers
+from hal.utils.tensors import as_integers
 
 # Relative error of one token's output. The 16-bit bounds are about four units of rounding.
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

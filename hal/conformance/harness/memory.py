@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import hal
 from hal.conformance.case import Declined
-from hal.tensors import as_integers
+from hal.utils.tensors import as_integers
 
 _ALLOCATORS = {torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty}
 _GUARD = 1024  # bytes; a multiple of every alignment that an allocator gives

@@ -1,0 +1,1 @@
+"""Softmax attention over pages and ragged keys."""

@@ -1,0 +1,104 @@
+"""The delta rule's decode where every row has one new token, so that sums beat the matrix unit.
+
+k·S = k·checkpoint + Σ_j (k·k_j)·u_j        over the ring, each term decayed; and so for q
+"""
+
+import triton
+import triton.language as tl
+
+from ..common.language import INTERPRETED, Args, entry_of, inline, load_entry, narrow
+from ..common.ring_language import (
+    admits_tile,
+    conclude,
+    inside,
+    load_position,
+    load_rows,
+    load_state,
+    owner,
+)
+from .language import EPSILON, fading, load_steps, ring_cells
+from .window import settle, window, window_decays
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, ...]:
+    return a + c, b + d
+
+
+@inline
+def _sums(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """In one exchange among the warps. The interpreter would add them an element at a time."""
+    if INTERPRETED:
+        a, b = tl.sum(a, axis), tl.sum(b, axis)
+    else:
+        a, b = tl.reduce((a, b), axis, _add_pairs)
+    return a, b
+
+
+@inline
+def _reads(state: tl.tensor, probe: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """probe·state as [ring, values] partial sums, which need no exchange among threads."""
+    terms = state * probe[:, None]
+    if S.key_block < S.ring:
+        sums = tl.where(tl.arange(0, S.ring)[:, None] == 0, tl.sum(terms, 0), 0.0)
+    else:
+        sums = tl.sum(tl.reshape(terms, [S.key_block // S.ring, S.ring, S.value_block]), 0)
+    return sums
+
+
+@triton.jit
+def delta_decode(
+    q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, rows: Args,
+    checks: Args, S: tl.constexpr,
+) -> None:  # fmt: skip
+    number, head, first = owner(S)
+    entry, group = entry_of(rows, number), head // S.group
+    row = load_entry(entry)
+    new, past, drafts, start, slot, source = row
+    at, age, token = window(row, S)
+    if new == 0:
+        return
+    key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
+    keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
+    position = load_position(parts, source, head, first, past, S)
+    own = tl.load(k[0] + start * k[1] + group * k[2] + key, keyed, 0.0)
+    query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
+    wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
+    state = tl.trans(load_state(parts[0], source, head, value, past, S))
+    step = load_steps(g, beta, start, head, new > 0)
+
+    fresh, old = age == 0, (age < 0) & (at >= position)
+    old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)
+    keys_at = k[0] + token * k[1] + group * k[2]
+    keys_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
+    keys = load_rows(keys_at, fresh | old, key, S.keys)
+    u = tl.zeros([S.ring, S.value_block], tl.float32)
+    if not S.bare:
+        u = load_rows(old_values, old, value, S.values)
+    decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
+    admitted = admits_tile(parts, entry, head, first, rows, checks)
+
+    # Widening moves them among the warps, and so waits. All loads must have started by then.
+    own, query = own.to(tl.float32), query.to(tl.float32)
+    if S.per_channel:
+        carry, left = fading(decay, S)
+        known, y = _reads(state, own * carry, S), _reads(state, query * carry, S)
+    else:  # the state frees its registers before the ring has arrived
+        known, y = _reads(state, own, S), _reads(state, query, S)
+        carry, left = fading(decay, S)
+        known, y = known * carry, y * carry
+    reach = keys.to(tl.float32) * left
+    overlap, score = _sums(reach * own[None, :], reach * query[None, :], 1)
+    length, query_length = _sums(own * own, query * query, 0)
+    direct = tl.sum(own * query, 0)
+    known, y = _sums(known + u * overlap[:, None], y + u * score[:, None], 0)
+
+    scale = tl.rsqrt(length + EPSILON)
+    added = step * scale * (wanted.to(tl.float32) - scale * known)
+    gain = tl.where(admitted, S.scale, float("nan"))
+    y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * gain)
+    target = out[0] + start * out[1] + head * out[2] + value
+    tl.store(target, narrow(y, out[0].dtype.element_ty), valued)
+    u = tl.where(fresh[:, None], added[None, :], u)
+    settle(g, parts, row, head, first, position, keys_at, keys, u, decay, admitted, S)
+    conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

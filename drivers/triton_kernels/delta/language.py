@@ -1,0 +1,119 @@
+"""Device functions of the delta rule: S ← exp(g)·S; S ← S + k⊗β(v - k·S); y = K^-½·q·S.
+
+Decays are [tokens], or [tokens, keys] where each channel has its own. A kernel's `g` is the call's
+g, A_log and dt_bias, of which the last two are absent unless the gates are raw.
+"""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+import hal
+
+from ..common.language import ABSENT, Args, dot, inline, load_floats, rounded, softplus, when
+from ..common.ring_language import RingShape, at_head, in_base2, inside
+
+EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
+
+
+@dataclass(frozen=True)
+class Shape(RingShape):
+    per_channel: bool
+    exact: bool  # a float32 model, which uses no matrix unit
+
+
+@inline
+def inverse_length(x: tl.tensor) -> tl.tensor:
+    """Along the last axis."""
+    x = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(x * x, -1) + EPSILON)
+
+
+@inline
+def precise(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """total + a·b in at least TF32. Where keys repeat, the ring's terms cancel."""
+    a, b = a.to(tl.float32), b.to(tl.float32)
+    if S.nvidia and not S.exact:
+        total = dot(rounded(a, 13), rounded(b, 13), total, "tf32")
+    else:
+        total = dot(a, b, total, "ieee")
+    return total
+
+
+@inline
+def summed(decay: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Running sums over the tokens, precise enough to take differences of."""
+    return tl.cumsum(decay.to(tl.float64) if S.exact else decay, 0)
+
+
+@inline
+def faded(logarithm: tl.tensor) -> tl.tensor:
+    return tl.exp2(logarithm.to(tl.float32))
+
+
+@inline
+def picked(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
+    """The one entry that is chosen, along the first axis."""
+    return tl.sum(tl.where(chosen, x, 0.0), 0)
+
+
+@inline
+def last_of(decay: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    last = tl.arange(0, decay.shape[0]) == decay.shape[0] - 1
+    return picked(decay, last[:, None] if S.per_channel else last)
+
+
+@inline
+def decay_cells(
+    base: tl.tensor, live: tl.tensor, key: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's `base`, plus each `key` if those have decays, and which of them exist."""
+    if S.per_channel:
+        base, live = base[:, None] + key, live[:, None] & inside(key, S.keys, S.key_block)
+    return base, live
+
+
+@inline
+def load_decays(
+    g: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, key: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    given, A_log, dt_bias = g
+    offsets, exists = decay_cells(token * given[2] + head * given[3], live, key, S)
+    decay = load_floats(given, offsets, exists)
+    if not S.per_channel:  # a branch here would keep the loads after it from starting
+        raw = A_log[1] != ABSENT
+        rate = tl.exp(load_floats(A_log, head * A_log[2], raw))
+        step = softplus(decay + load_floats(dt_bias, head * dt_bias[2], raw))
+        decay = tl.where(when(raw, exists), -rate * step, decay)
+    return decay
+
+
+@inline
+def load_steps(
+    g: Args, beta: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """β, and 0 where not live."""
+    step = load_floats(beta, token * beta[2] + head * beta[3], live)
+    return tl.where(when(g[1][1] != ABSENT, live), 1 / (1 + tl.exp(-step)), step)
+
+
+@inline
+def ring_cells(
+    parts: Args, slot: tl.tensor, head: tl.tensor, at: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The addresses of the keys, values and decays of some positions."""
+    cell = (at & (S.ring - 1)).to(tl.int64)
+    return (
+        at_head(parts[2], slot, head // S.group) + cell * parts[2][3],
+        at_head(parts[3], slot, head) + cell * parts[3][3],
+        at_head(parts[4], slot, head) + cell * parts[4][3],
+    )
+
+
+@inline
+def fading(decay: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What some tokens leave of the state, and of each one's key, [tokens, keys or 1]."""
+    since = summed(in_base2(decay), S)
+    total = last_of(since, S)
+    left = faded(total - since)
+    return faded(total), left if S.per_channel else left[:, None]

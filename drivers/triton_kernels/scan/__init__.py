@@ -1,0 +1,1 @@
+"""Mamba2 and lightning attention, which are one scan."""

@@ -1,0 +1,61 @@
+"""Device functions of both scans: S ← exp(decay)·S + step·k⊗v, y = q·S."""
+
+from dataclasses import dataclass
+
+import triton.language as tl
+
+from ..common.language import Args, inline, load_floats, softplus
+from ..common.ring_language import RingShape, at_head, product
+
+
+@dataclass(frozen=True)
+class Shape(RingShape):
+    selective: bool  # it has dt
+    least_step: float
+    most_step: float
+    gated: bool  # it has z
+
+
+@inline
+def rate_of(A: Args, head: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The natural log-decay for a step of 1."""
+    rate = load_floats(A, head * A[2], live)
+    return rate if S.selective else -rate
+
+
+@inline
+def step_of(
+    dt: Args, dt_bias: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """clamp(softplus(dt + dt_bias)), and 0 where not live."""
+    raw = load_floats(dt, token * dt[2] + head * dt[3], live)
+    raw += load_floats(dt_bias, head * dt_bias[2], head < S.heads)
+    step = softplus(raw)
+    step = tl.where(step < S.least_step, S.least_step, step)
+    return tl.where(live, tl.where(step > S.most_step, S.most_step, step), 0.0)
+
+
+@inline
+def ring_cells(
+    parts: Args, slot: tl.tensor, head: tl.tensor, at: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The addresses of the keys, values, decays and steps of some positions."""
+    cell = (at & (S.ring - 1)).to(tl.int64)
+    decays = at_head(parts[4], slot, head) + cell
+    return (
+        at_head(parts[2], slot, head // S.group) + cell * parts[2][3],
+        at_head(parts[3], slot, head) + cell * parts[3][3],
+        decays,
+        decays + parts[4][3],
+    )
+
+
+@inline
+def fold(
+    state: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, step: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The state after some tokens. Those to leave out are 0 in all four inputs."""
+    total = tl.sum(decay, 0)
+    weight = step * tl.exp2(total - tl.cumsum(decay, 0))
+    return product(tl.trans(v.to(tl.float32) * weight[:, None]), k, state * tl.exp2(total), S)

@@ -1,0 +1,1 @@
+"""A small engine that runs transformers' models on hal."""

@@ -1,0 +1,1 @@
+"""Model families, and what their caches need."""

@@ -1,0 +1,1 @@
+"""Running steps: the choice of kernels, planning and dispatch."""

@@ -1,0 +1,137 @@
+"""A planned step: one call per layer."""
+
+from typing import Literal, NoReturn, overload
+
+from torch import Tensor
+
+from hal.errors import HalError
+from hal.ops.attention import Attention, AttentionCall
+from hal.ops.conv import CausalConv, ConvCall
+from hal.ops.delta import DeltaCall, GatedDelta
+from hal.ops.latent import Expand, LatentAttention, LatentCall
+from hal.ops.linear import LinearAttention
+from hal.ops.mamba2 import Mamba2
+from hal.ops.paged import Scale
+from hal.ops.ragged import RaggedAttention, RaggedCall
+from hal.ops.scan import ScanCall
+from hal.runtime.dispatch import Dispatcher
+
+WithLse = tuple[Tensor, Tensor]
+
+
+class Step:
+    """What `Runtime.plan` returns. It works until its lane is planned again.
+
+    T is packed tokens and H heads. Activations have the runtime's dtype, may be views, and may be
+    longer than the batch. Parameters, `dt`, `g` and `beta` may be float32, bfloat16 or float16.
+    An LSE is natural-log float32 [T, H].
+    """
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def __reduce__(self) -> NoReturn:
+        raise HalError("a step cannot be copied or pickled: plan another")
+
+    # fmt: off
+    @overload
+    def attention(
+        self, layer: str, q: Tensor, k: Tensor | None = ..., v: Tensor | None = ..., *,
+        sinks: Tensor | None = ..., k_scale: Scale = ..., v_scale: Scale = ...,
+        out: Tensor | None = ..., return_lse: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def attention(
+        self, layer: str, q: Tensor, k: Tensor | None = ..., v: Tensor | None = ..., *,
+        sinks: Tensor | None = ..., k_scale: Scale = ..., v_scale: Scale = ...,
+        out: Tensor | None = ..., return_lse: Literal[True],
+    ) -> WithLse: ...
+    def attention(
+        self, layer: str, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, *,
+        sinks: Tensor | None = None, k_scale: Scale = None, v_scale: Scale = None,
+        out: Tensor | None = None, return_lse: bool = False,
+    ) -> Tensor | WithLse:
+        """q [T, H, D], k [T, Hkv, D], v [T, Hkv, Dv], sinks [H] -> [T, H, Dv].
+
+        Without k and v it only attends.
+        """
+        call = AttentionCall(q, k, v, sinks, k_scale, v_scale)
+        return self._dispatcher.attend(layer, Attention, call, out, return_lse)
+
+    @overload
+    def ragged_attention(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, *,
+        out: Tensor | None = ..., return_lse: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def ragged_attention(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, *,
+        out: Tensor | None = ..., return_lse: Literal[True],
+    ) -> WithLse: ...
+    def ragged_attention(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, *,
+        out: Tensor | None = None, return_lse: bool = False,
+    ) -> Tensor | WithLse:
+        """q [T, H, D], k [keys, Hkv, D], v [keys, Hkv, Dv] -> [T, H, Dv]."""
+        return self._dispatcher.attend(layer, RaggedAttention, RaggedCall(q, k, v), out, return_lse)
+
+    @overload
+    def latent_attention(
+        self, layer: str, q_nope: Tensor, q_rope: Tensor, latent: Tensor | None,
+        k_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, *, expand: Expand | None = ...,
+        latent_scale: Scale = ..., out: Tensor | None = ..., return_lse: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def latent_attention(
+        self, layer: str, q_nope: Tensor, q_rope: Tensor, latent: Tensor | None,
+        k_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, *, expand: Expand | None = ...,
+        latent_scale: Scale = ..., out: Tensor | None = ..., return_lse: Literal[True],
+    ) -> WithLse: ...
+    def latent_attention(
+        self, layer: str, q_nope: Tensor, q_rope: Tensor, latent: Tensor | None,
+        k_rope: Tensor | None, w_uk: Tensor, w_uv: Tensor, *, expand: Expand | None = None,
+        latent_scale: Scale = None, out: Tensor | None = None, return_lse: bool = False,
+    ) -> Tensor | WithLse:
+        """q_nope [T, H, nope], q_rope [T, H, rope], latent [T, L], k_rope [T, rope],
+        w_uk [H, nope, L], w_uv [H, Dv, L] -> [T, H, Dv].
+
+        `expand` is the engine's own projection from latent [n, L] to (k_nope [n, H, nope],
+        v [n, H, Dv]), used for prefill. With latent and k_rope None it only attends.
+        """
+        call = LatentCall(q_nope, q_rope, latent, k_rope, w_uk, w_uv, expand, latent_scale)
+        return self._dispatcher.attend(layer, LatentAttention, call, out, return_lse)
+
+    def causal_conv(
+        self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x [T, C], weight [C, width], bias [C] -> [T, C]."""
+        return self._dispatcher.run(layer, CausalConv, ConvCall(x, weight, bias), out)
+
+    def mamba2(
+        self, layer: str, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
+        D: Tensor | None = None, dt_bias: Tensor | None = None, z: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x and z [T, H, P], dt [T, H], B and C [T, G, N], A, D and dt_bias [H] -> [T, H, P]."""
+        return self._dispatcher.run(layer, Mamba2, ScanCall(x, C, B, A, dt, dt_bias, D, z), out)
+
+    def linear_attention(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """q and k [T, H, K], v [T, H, V], slopes [H] -> [T, H, V]."""
+        return self._dispatcher.run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
+
+    def gated_delta(
+        self, layer: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
+        A_log: Tensor | None = None, dt_bias: Tensor | None = None, out: Tensor | None = None,
+    ) -> Tensor:
+        """q and k [T, Hk, K], v [T, H, V], g [T, H] or [T, H, K], beta [T, H] -> [T, H, V].
+
+        With A_log [H] and dt_bias [H] or [H, K], the gates are raw: the decay is
+        -exp(A_log)·softplus(g + dt_bias), and β is sigmoid(beta).
+        """
+        call = DeltaCall(q, k, v, g, beta, A_log, dt_bias)
+        return self._dispatcher.run(layer, GatedDelta, call, out)
+    # fmt: on
