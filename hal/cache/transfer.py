@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hal.cache import envelope
-from hal.cache import history
+from hal.cache import envelope, history
 from hal.cache.copies import check_units
 from hal.cache.groups import Group, Layer, window_of
 from hal.cache.scales import Scales, quantised_parts
