@@ -1,32 +1,32 @@
 """Times workloads with other tiles than the tables give, and checks each result.
 
-    python benchmarks/sweep.py 'gqa-decode/* attention_decode keys=32,64 stages=3,5' ...
+    python benchmarks/sweep.py 'gqa-decode/* attention.tiles.attention_decode keys=32,64' ...
 
-A sweep is a pattern of workloads, a function of `triton_kernels/tiles.py`, and values for fields
-of what that returns. Every combination is compiled in parallel and then timed alone. Nothing is
-stored: put a winner in the table.
+A sweep is a pattern of workloads, a function in `triton_kernels` that chooses tiles, and values
+for fields of what that returns. Every combination is compiled in parallel and then timed alone.
+Nothing is stored: put a winner in the table.
 """
 
 import argparse
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from itertools import product
+from pkgutil import resolve_name
 from typing import Any
 from unittest.mock import patch
-
-from hal_drivers.triton_kernels.common import tiles
 
 import hal
 from hal.bench.measure import compile_column, measure_column, sized
 from hal.bench.worker import Failure, Worker, compile_in_parallel
 from hal.bench.workloads import Workload, choose
 
+KERNELS = "hal_drivers.triton_kernels"
 Variant = tuple[Workload, str, dict[str, int]]
 
 
 def variants(sweep: str, driver: hal.Driver) -> Iterator[Variant]:
     pattern, table, *axes = sweep.split()
-    getattr(tiles, table)
+    resolve_name(f"{KERNELS}.{table}")
     fields = {name: values.split(",") for name, values in (axis.split("=") for axis in axes)}
     for w, values in product(choose([pattern]), product(*fields.values())):
         yield sized(w, driver), table, dict(zip(fields, map(int, values)))
@@ -35,13 +35,13 @@ def variants(sweep: str, driver: hal.Driver) -> Iterator[Variant]:
 def with_tiles(
     driver: hal.Driver, job: Callable[..., Any], w: Workload, table: str, fields: dict[str, int]
 ) -> Any:
-    choose_tiles, used = getattr(tiles, table), []
+    choose_tiles, used = resolve_name(f"{KERNELS}.{table}"), []
 
     def changed(*args: Any, **named: Any) -> Any:
         used.append(choose_tiles(*args, **named)._replace(**fields))
         return used[-1]
 
-    with patch.object(tiles, table, changed):
+    with patch(f"{KERNELS}.{table}", changed):
         result = job(driver, w, "hal-triton")
     if not used:
         raise hal.HalError(f"{w.id} does not use {table}")

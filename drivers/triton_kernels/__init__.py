@@ -8,7 +8,8 @@ from .attention.host import TritonAbsorbed, TritonAttention, TritonRagged
 from .attention.merge import TritonMerge
 from .attention.pages import TritonGather, TritonWrite
 from .conv.host import TritonConv
-from .delta.host import TritonDeltaDecode, TritonDeltaPrefill
+from .delta.decode import TritonDeltaDecode
+from .delta.prefill import TritonDeltaPrefill
 from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
 

@@ -22,7 +22,6 @@ from hal.plugins import (
 )
 
 from ...gpu import machine_of
-from ..common import tiles
 from ..common.program import (
     INT,
     ROWS,
@@ -39,6 +38,7 @@ from ..common.program import (
     view,
     view_type,
 )
+from . import tiles
 from .kernel import CUT_FIELDS, LEAST_SHARE, attend_shares, attend_tiles, combine
 from .language import Columns, Constants
 from .pages import part_type, part_view

@@ -19,7 +19,6 @@ import hal
 from hal import plugins
 from hal.plugins import SPAN, Cache, ConvCall, Rows, Setup
 
-from ..common import tiles
 from ..common.language import (
     DRAFTS,
     NEW,
@@ -53,6 +52,7 @@ from ..common.program import (
     view_type,
 )
 from ..common.span_language import continues, load_span, report, store_span, unmarked
+from . import tiles
 
 CHANNEL_TILE = tl.constexpr(plugins.CHANNEL_TILE)
 WIDEST = 9  # each tap holds a tile of weights and one of inputs in registers

@@ -15,7 +15,6 @@ from torch import Tensor
 
 from hal.plugins import Cache, Rows, ScanCall
 
-from ..common import tiles
 from ..common.language import (
     Args,
     dot,
@@ -38,6 +37,7 @@ from ..common.ring_language import (
     product,
     store_checkpoint,
 )
+from . import tiles
 from .host import TritonScan
 from .language import Shape, fold, rate_of, ring_cells, step_of
 

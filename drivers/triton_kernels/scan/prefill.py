@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 
-from ..common import tiles
 from ..common.program import cdiv, checks_of, pointer
+from . import tiles
 from .host import TritonScan
 from .prefill_kernel import Constants, prepare, scan_prefill, summarise
 

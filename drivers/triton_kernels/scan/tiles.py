@@ -1,0 +1,52 @@
+"""The scans' tile sizes, by architecture and shape."""
+
+from typing import NamedTuple
+
+import torch
+
+from hal.plugins import ScanShape
+
+from ...machine import Machine
+from ..common.tiles import PrefillTiles, has_matrix_unit
+
+
+def scan_prefill(machine: Machine, shape: ScanShape, dtype: torch.dtype, few: bool) -> PrefillTiles:
+    """With `few` programs each has a processor to itself, and hides latency by deep loads alone."""
+    keys = shape.key_dim
+    if not has_matrix_unit(machine, dtype):
+        return PrefillTiles(32, 32 if keys <= 64 else 16, 4, 1)
+    if dtype == torch.float16:
+        return PrefillTiles(64 if keys <= 128 else 32, 32 if keys <= 128 else 16, 4, 2)
+    stages = 3 if machine.nvidia else 2
+    if keys > 128:
+        return PrefillTiles(64, 16, 4, stages)
+    if few and machine.architecture == "sm_90" and keys % 8 == 0 and shape.value_dim % 8 == 0:
+        return PrefillTiles(64, 64, 4, 3, descriptors=True)
+    return PrefillTiles(64, 32, 4, stages)
+
+
+class DecodeTiles(NamedTuple):
+    value_block: int
+    block: int  # of those values, at a time
+    warps: int
+    registers: int | None = None
+
+
+def scan_decode(
+    machine: Machine, shape: ScanShape, dtype: torch.dtype, ring: int, single: bool
+) -> DecodeTiles:
+    """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
+    capped = dtype == torch.bfloat16 and ring == 16  # a few more registers would cost a program
+    if not has_matrix_unit(machine, dtype):
+        found = DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
+    elif shape.key_dim > 128:
+        found = DecodeTiles(64, 16, 2)
+    elif shape.key_major and single:
+        found = DecodeTiles(32, 32, 4, 96 if capped else None)
+    elif shape.key_major or shape.key_dim <= 64:
+        found = DecodeTiles(128, 32, 2)
+    elif single:
+        found = DecodeTiles(64, 16, 2, 128 if capped else None)
+    else:
+        found = DecodeTiles(64, 16, 1)
+    return found._replace(warps=max(found.warps, ring // 16))  # the window lies in registers
