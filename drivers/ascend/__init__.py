@@ -29,6 +29,7 @@ class AscendDriver(hal.Driver):
     device_type = "npu"
     page_size = BLOCK
     aligns_every_part = True  # memory registered for a transfer must start on a device page
+    contiguous_parts = True
 
     @classmethod
     def present(cls) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from hal.errors import HalError, require_int
 from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
@@ -27,6 +28,13 @@ class Group:
     @property
     def owners(self) -> list["Layer"]:
         return [layer for layer in self.layers if layer.owner is None]
+
+    def first_reached(self, past: Any) -> Any:
+        """The first position that a sequence of `past` tokens can still read. Takes arrays too."""
+        if self.window is None:
+            return past * 0
+        behind = past - self.window + 1
+        return behind * (behind > 0)
 
     def held_by_a_sequence(self, context: int, drafts: int) -> int:
         """The most pages or slots that one holds while it decodes."""

@@ -35,6 +35,8 @@ class Driver(ABC):
     """Tokens in a page, unless the engine asks for another size."""
     aligns_every_part: ClassVar[bool] = False
     """Whether `align=` applies to each part of each layer, and not only to the pool."""
+    contiguous_parts: ClassVar[bool] = False
+    """Whether its kernels need each part contiguous. `hal.Pool` then splits its memory once."""
 
     @classmethod
     def present(cls) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -96,6 +96,7 @@ class Dispatcher:
         self.keys_held = INT32_MAX  # by the shortest ragged k or v so far
         self._before = after._done if after else None
         self._done: dict[str, torch.Event | None] = {}  # the layers that have run
+        self._closed = False
         self._plans: dict[Service, tuple[list[Launch], Tensor | None, Slots | None]] = {}
 
     def prepare(self, service: Service, schedule: Schedule, slots: Slots | None) -> None:
@@ -162,6 +163,8 @@ class Dispatcher:
         self._require_current()
         if not isinstance(spec, kind):
             raise HalError(f"it is a {type(spec).__name__}, and this call is for {kind.__name__}")
+        if self._closed and layer.group:
+            raise HalError("this step is closed: its pool has gone on to other work")
         if service not in self._plans:
             raise HalError(f"its cache group {layer.group and layer.group.name!r} was not planned")
         if self._before is not None and layer.name not in self._before:
@@ -243,12 +246,53 @@ class Dispatcher:
         """Run a graph of another step's calls, with the checks that the calls would have made."""
         layers, services = self.context.layers, self.context.services
         with self._lane:
-            self._require_current()
+            self.require_replayable(captured)
             names = captured._done if self._host_checks else ()
             verified = [name for name in names if self._verify(layers[name], services[name])]
+            if (stream := self.context.driver.stream()) is not None:
+                self._lane.enter(stream)  # the step may have been planned on another
             graph()
             for name in verified:
                 self._remember(layers[name], services[name])
+            self._mark(captured._done)
+
+    def require_replayable(self, captured: Dispatcher) -> None:
+        self._require_current()
+        if self._lane is not captured._lane or self._bucket != captured._bucket:
+            raise HalError(
+                f"this graph replays steps of its runtime's lane {captured._lane.number} with "
+                f"{captured._bucket}, not of lane {self._lane.number} with {self._bucket}"
+            )
+        if self._before is not None:
+            raise HalError("a graph cannot replay a step that was planned with after=")
+        if self._closed or self._done:
+            raise HalError("this step is closed, or has already run")
+        if self._keys > captured.keys_held:
+            raise HalError(f"the step has {self._keys} keys, and k and v hold {captured.keys_held}")
+
+    def layers_left(self) -> list[str]:
+        layers, done = self.context.layers, self._done
+        if len(done) == len(layers):
+            return []
+        return [name for name, layer in layers.items() if layer.group and name not in done]
+
+    def mark_run(self) -> None:
+        with self._lane:
+            self._require_current()
+            self._mark(self.context.layers)
+
+    def close(self) -> torch.Stream | None:
+        with self._lane.in_use:  # waits for a call that another thread is making
+            self._closed = True
+            return self._lane.stream
+
+    def _mark(self, names: Iterable[str]) -> None:
+        """These layers ran in a graph, on the current stream."""
+        event = None
+        if (stream := self.context.driver.stream()) is not None:
+            self._lane.enter(stream)
+            event = stream.record_event() if self.context.lanes > 1 else None
+        self._done.update(dict.fromkeys(names, event))
 
     def _require_current(self) -> None:
         if self._serial != self._lane.serial:

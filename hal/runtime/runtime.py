@@ -121,6 +121,11 @@ class Runtime:
         return {g.name: tuple(layer.name for layer in g.layers) for g in self._groups.values()}
 
     @property
+    def groups(self) -> Mapping[str, Group]:
+        """The cache groups with their layers' parts, for an allocator such as `hal.Pool`."""
+        return self._groups
+
+    @property
     def caches(self) -> dict[str, dict[str, Tensor]]:
         """By layer and part, a tensor whose first axis is the page or slot."""
         return {name: dict(layer.cache) for name, layer in self._layers.items()}
@@ -177,11 +182,12 @@ class Runtime:
 
     def capture(
         self, function: Callable[[Step], T], bucket: Bucket, *, lane: int = 0, check: bool = True
-    ) -> Callable[[Batch], T]:
+    ) -> Callable[[Batch | Step], T]:
         """Record the calls that `function` makes on a step, warming up on padding rows.
 
         The result plans a batch, replays the calls on the same tensors, and returns the
-        function's result, which the next replay overwrites. `check` is as for `plan`.
+        function's result, which the next replay overwrites. It also takes a step that was planned
+        with this lane and bucket, as by a pool. `check` is as for `plan`.
         """
         if reason := self._planner.uncapturable(bucket):
             raise HalError(f"{bucket} cannot be captured: {reason}")
@@ -200,11 +206,16 @@ class Runtime:
                 if collecting:
                     gc.enable()
 
-        def replay(batch: Batch) -> T:
+        def replay(batch: Batch | Step) -> T:
             if bindings != self._bindings:
                 raise HalError("this graph was captured before the last bind: capture it again")
             calls = warm._dispatcher
-            planned = self._planner.plan(batch, lane, bucket, None, None, check, calls.keys_held)
+            if isinstance(batch, Step):
+                planned = batch._dispatcher
+                planned.require_replayable(calls)
+            else:
+                keys = calls.keys_held
+                planned = self._planner.plan(batch, lane, bucket, None, None, check, keys)
             if self.driver.stream() is None:  # no launches to record: make them again
                 return function(Step(planned))
             planned.replay(graph, calls)

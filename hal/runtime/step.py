@@ -2,6 +2,7 @@
 
 from typing import Literal, NoReturn, overload
 
+import torch
 from torch import Tensor
 
 from hal.errors import HalError
@@ -32,6 +33,19 @@ class Step:
 
     def __reduce__(self) -> NoReturn:
         raise HalError("a step cannot be copied or pickled: plan another")
+
+    @property
+    def layers_left(self) -> list[str]:
+        """The layers with a cache that have not run on this step."""
+        return self._dispatcher.layers_left()
+
+    def mark_run(self) -> None:
+        """Say that a graph of the engine's own has just run every layer on this step."""
+        self._dispatcher.mark_run()
+
+    def close(self) -> torch.Stream | None:
+        """Refuse any more calls that use a cache. Returns the stream that its work is on."""
+        return self._dispatcher.close()
 
     # fmt: off
     @overload

@@ -121,9 +121,7 @@ def admit_pages(
     if whole and (pages := _dense(table, live, final, group, check)):
         return pages
     last = final + 1
-    first = np.zeros_like(last)
-    if group.window is not None:
-        first = np.maximum(live.past - (group.window - 1), 0) // size
+    first = group.first_reached(live.past) // size
     counts = last - first
     flat, base = _reachable(table, first, last, live, group), starts(counts) - first
     if check:

@@ -36,14 +36,14 @@ class Lane:
         self.number, self.workspace = number, workspace
         self.serial = 0  # of the step that owns the lane
         self.step: object = None  # keeps its plans' tensors until their kernels are ordered
-        self._in_use = threading.RLock()
+        self.in_use = threading.RLock()
         self._driver = driver
         self._pivot = self._low = self._high = tables + -tables % TABLE_ALIGN
         self.first_held = self._pivot + lists
         self._held: Sequence[tuple[int, Tensor]] = ()
         self._additions: list[Array] = []  # [2, n]: the places to add to, and those to add
         self._later: list[Callable[[], object]] = []
-        self._stream: torch.Stream | None = None  # the last to use the lane
+        self.stream: torch.Stream | None = None  # the last to use the lane
         self._second = torch.Stream(driver.device) if driver.device.type == "cuda" else None
         with torch.inference_mode(False):
             size = self.first_held + held
@@ -58,13 +58,13 @@ class Lane:
 
     def __enter__(self) -> None:
         """For the length of a plan or a call."""
-        if not self._in_use.acquire(blocking=False):
+        if not self.in_use.acquire(blocking=False):
             raise HalError(
                 f"another thread is using lane {self.number}: give each thread a lane of its own"
             )
 
     def __exit__(self, *error: object) -> None:
-        self._in_use.release()
+        self.in_use.release()
 
     def begin(self, held: Sequence[tuple[int, Tensor]] = ()) -> None:
         """Retire the lane's step. `held` are the next one's device tensors, with their places."""
@@ -132,13 +132,13 @@ class Lane:
 
     def enter(self, stream: torch.Stream) -> None:
         """Order work on `stream` after all that has used the lane's buffers."""
-        if stream is self._stream:
+        if stream is self.stream:
             return
-        moved = self._stream is None or stream != self._stream  # a stream is never != None
+        moved = self.stream is None or stream != self.stream  # a stream is never != None
         if moved and not self._driver.capturing():
-            if self._stream is not None:
-                stream.wait_stream(self._stream)
-            self._stream = stream
+            if self.stream is not None:
+                stream.wait_stream(self.stream)
+            self.stream = stream
 
     @contextmanager
     def aside(self, stream: torch.Stream | None, start: torch.Event | None) -> Iterator[None]:
