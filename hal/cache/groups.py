@@ -123,7 +123,7 @@ def find_layer(layers: Mapping[str, Layer], name: str) -> Layer:
 
 
 def window_of(spec: Spec) -> int | None:
-    return spec._window if isinstance(spec, PagedSpec) else None
+    return spec.reach if isinstance(spec, PagedSpec) else None
 
 
 def _first(parts: dict[str, Part]) -> Part:
@@ -142,7 +142,7 @@ def _share(reader: Layer, owner: Layer, shared: Mapping[str, str]) -> None:
         raise HalError(f"{where}: only paged caches are shared")
     if owner.name in shared:
         raise HalError(f"{where}, which owns none")
-    kept, read = owner.spec._window, reader.spec._window
+    kept, read = owner.spec.reach, reader.spec.reach
     if kept is not None and (read is None or read > kept):
         raise HalError(f"{where}: that keeps a window of {kept}, and it reads {read or 'all'}")
     reader.owner = owner

@@ -20,7 +20,7 @@ Graph: TypeAlias = tuple[int, Bucket | None]  # a lane, and the bucket of its st
 
 
 def quantised_parts(layer: Layer) -> list[str]:
-    scaled = layer.spec._scaled if isinstance(layer.spec, PagedSpec) else ()
+    scaled = layer.spec.scaled_parts if isinstance(layer.spec, PagedSpec) else ()
     return [name for name in scaled if layer.parts[name].dtype in QUANTISED]
 
 

@@ -96,7 +96,7 @@ def _identity(cache: Cache) -> object:
 
 def _check_names(layer: Layer, cache: Cache) -> None:
     given, wanted = set(cache) - {SPAN}, set(layer.parts) - {SPAN}
-    bare = isinstance(layer.spec, StateSpec) and layer.spec._bare and given == {"state"}
+    bare = isinstance(layer.spec, StateSpec) and layer.spec.allows_bare_state and given == {"state"}
     if not (given == wanted or bare) or not set(cache) <= set(layer.parts):
         raise HalError(f"layer {layer.name!r} needs the parts {list(layer.parts)}, not {[*cache]}")
 

@@ -63,7 +63,7 @@ class Transfer:
             spec, cache = place.layer.spec, place.layer.cache
             if isinstance(spec, StateSpec):
                 history.verify(place.layer, [place.slot], [(length, 0, 0)])
-                data[place.key] = spec._export(place.slot_parts(), length)
+                data[place.key] = spec.export_state(place.slot_parts(), length)
             else:
                 data[place.key] = as_bits(cache[place.part])[place.cells].view(place.form.dtype)
         # Indexing keeps the axis order of an engine's own tensors, and safetensors takes one order.
@@ -100,7 +100,7 @@ class Transfer:
             spec, cache = place.layer.spec, place.layer.cache
             values = data[place.key].detach().to(self._device)
             if isinstance(spec, StateSpec):
-                spec._import(place.slot_parts(), length, values)
+                spec.import_state(place.slot_parts(), length, values)
                 if SPAN in cache:
                     cache[SPAN][place.slot] = torch.tensor(span_after(length, 0)).int().item()
                 elif self._device.type == "cpu":
@@ -120,7 +120,7 @@ class Transfer:
                 given = require_int("slot", given, 0, group.count - 1)
             for layer in group.owners:
                 if isinstance(layer.spec, StateSpec):
-                    form = layer.spec._exported(self._dtype)
+                    form = layer.spec.exported_part(self._dtype)
                     yield _Place(f"{layer.name}/state", form, layer, given)
                     continue
                 count = length - _first_kept(length, window_of(layer.spec))

@@ -21,11 +21,11 @@ def rates(groups: Mapping[str, Group], dtype: torch.dtype) -> dict[str, int]:
         for layer in group.owners:
             spec, size = layer.spec, _unit_bytes(layer) // group.page_size
             if isinstance(spec, RingSpec):
-                recurrent += spec._exported(dtype).bytes
+                recurrent += spec.exported_part(dtype).bytes
                 ring += size - layer.parts["state"].bytes
             elif isinstance(spec, StateSpec):
-                conv += spec._exported(dtype).bytes
-                ring += size - spec._exported(dtype).bytes
+                conv += spec.exported_part(dtype).bytes
+                ring += size - spec.exported_part(dtype).bytes
             elif isinstance(spec, Indexer):
                 indexer += size
             elif group.window:

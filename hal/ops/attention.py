@@ -33,15 +33,15 @@ class GroupedHeads(Spec):
         """`scale`, by default head_dim^-½."""
         return float(self.head_dim**-0.5 if self.scale is None else self.scale)
 
-    def _check(self) -> None:
-        self._require_sizes("heads", "kv_heads", "head_dim")
+    def check(self) -> None:
+        self.require_sizes("heads", "kv_heads", "head_dim")
         require_multiple("heads", self.heads, "kv_heads", self.kv_heads)
         if self.value_dim is not None:
-            self._require_sizes("value_dim")
+            self.require_sizes("value_dim")
         if self.scale is not None:
             require_positive("scale", self.scale)
 
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         return self.heads, self.out_dim
 
 
@@ -68,7 +68,8 @@ class Attention(GroupedHeads, PagedSpec):
     sinks: bool = False
     cache_dtype: torch.dtype | None = None
 
-    _scaled: ClassVar[tuple[str, ...]] = ("k", "v")
+    call_type: ClassVar[type[Call]] = AttentionCall
+    scaled_parts: ClassVar[tuple[str, ...]] = ("k", "v")
 
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None = None
@@ -79,20 +80,20 @@ class Attention(GroupedHeads, PagedSpec):
         )
 
     @property
-    def _window(self) -> int | None:
+    def reach(self) -> int | None:
         return self.window
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         if self.window is not None:
-            self._require_sizes("window")
+            self.require_sizes("window")
         if self.soft_cap is not None:
             require_positive("soft_cap", self.soft_cap)
         if not isinstance(self.sinks, bool):
             raise HalError(f"sinks must be True or False, not {self.sinks!r:.80}")
         check_cache_dtype(self.cache_dtype)
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         return (
             Arg("q", (self.heads, self.head_dim)),
             Arg("k", (self.kv_heads, self.head_dim), optional=True),
@@ -100,7 +101,7 @@ class Attention(GroupedHeads, PagedSpec):
             Arg("sinks", (self.heads,), None, parameter=True, optional=not self.sinks),
         )
 
-    def _check_call(self, call: AttentionCall, device: torch.device) -> None:
+    def check_call(self, call: AttentionCall, device: torch.device) -> None:
         if (call.k is None) != (call.v is None):
             raise HalError("pass both k and v, or None for both")
         if call.sinks is not None and not self.sinks:
@@ -109,14 +110,14 @@ class Attention(GroupedHeads, PagedSpec):
             check_scale("k_scale", call.k_scale, self.cache_dtype, device)
             check_scale("v_scale", call.v_scale, self.cache_dtype, device)
 
-    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+    def parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
         stored = self.cache_dtype or dtype
         return {
             "k": Part((page_size, self.kv_heads, self.head_dim), stored),
             "v": Part((page_size, self.kv_heads, self.out_dim), stored),
         }
 
-    def _written(self, call: AttentionCall) -> tuple[dict[str, Tensor], dict[str, Scale]]:
+    def written(self, call: AttentionCall) -> tuple[dict[str, Tensor], dict[str, Scale]]:
         if call.k is None or call.v is None:
             return {}, {}
         return {"k": call.k, "v": call.v}, {"k": call.k_scale, "v": call.v_scale}

@@ -31,6 +31,10 @@ class Part:
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def form(self) -> tuple[tuple[int, ...], torch.dtype]:
+        return tuple(self.shape), self.dtype
+
 
 class Arg(NamedTuple):
     """A tensor that a call takes."""
@@ -56,30 +60,42 @@ class Call:
 class Spec(ABC):
     """A layer's sequence mixer, on one rank. Equal specs share one kernel choice and one plan."""
 
-    _roles: ClassVar[tuple[Role, ...]] = ("long", "short")
+    call_type: ClassVar[type[Call]] = Call
+    """Holds the arguments of a call on a layer with this spec."""
+    roles: ClassVar[tuple[Role, ...]] = ("long", "short")
+    unstored_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields, such as masks, that change nothing in what a cache holds. So `write` and `gather`
+    kernels need not know them."""
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
 
     @abstractmethod
-    def _check(self) -> None:
+    def check(self) -> None:
         """Refuse values that describe no mixer."""
 
     @abstractmethod
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         """The tensors of a call. The first gives the output its length."""
 
     @abstractmethod
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         """The shape of one token's output."""
 
-    def _check_call(self, call: Any, device: torch.device) -> None:  # noqa: B027
-        """Refuse what `_args` cannot describe."""
+    def check_call(self, call: Any, device: torch.device) -> None:  # noqa: B027
+        """Refuse what `arguments` cannot describe."""
 
-    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+    def parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+        """The standard layout of one page or slot."""
         return {}
 
-    def _require_sizes(self, *names: str) -> None:
+    def is_standard(self, parts: Mapping[str, Part], standard: Mapping[str, Part]) -> bool:
+        """Whether a kernel that was written for the `standard` parts can use a driver's."""
+        return parts.keys() == standard.keys() and all(
+            parts[name].form == part.form for name, part in standard.items()
+        )
+
+    def require_sizes(self, *names: str) -> None:
         for name in names:
             require_int(name, getattr(self, name))
 
@@ -88,19 +104,25 @@ class Spec(ABC):
 class StateSpec(Spec):
     """A mixer whose history is one slot of fixed size."""
 
-    _bare: ClassVar[bool] = False  # whether its `state` part works alone, without drafts
+    allows_bare_state: ClassVar[bool] = (
+        False  # whether its `state` part works alone, without drafts
+    )
+
+    def is_standard(self, parts: Mapping[str, Part], standard: Mapping[str, Part]) -> bool:
+        """A slot may have more parts, which only the driver's own kernels use."""
+        return all(name in parts and parts[name].form == p.form for name, p in standard.items())
 
     @abstractmethod
-    def _exported(self, dtype: torch.dtype) -> Part:
+    def exported_part(self, dtype: torch.dtype) -> Part:
         """The state in its device-neutral form."""
 
     @abstractmethod
-    def _export(self, slot: Cache, length: int) -> Tensor:
+    def export_state(self, slot: Cache, length: int) -> Tensor:
         """The state after `length` tokens, from the parts of one slot."""
 
     @abstractmethod
-    def _import(self, slot: Cache, length: int, state: Tensor) -> None:
-        """The reverse of `_export`."""
+    def import_state(self, slot: Cache, length: int, state: Tensor) -> None:
+        """The reverse of `export_state`."""
 
 
 def check_spec(spec: Spec, name: str | None = None) -> None:
@@ -108,7 +130,7 @@ def check_spec(spec: Spec, name: str | None = None) -> None:
     if not isinstance(spec, Spec):
         raise HalError(f"{where}{spec!r:.80} is not a spec, such as hal.Attention(...)")
     try:
-        spec._check()
+        spec.check()
     except HalError as error:
         raise HalError(f"{where}{type(spec).__name__}: {error}") from None
 

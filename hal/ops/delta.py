@@ -57,6 +57,7 @@ class GatedDelta(RingSpec):
     per_channel: bool = False  # g is [T, H, K], not [T, H]
     state_dtype: torch.dtype = torch.float32
 
+    call_type: ClassVar[type[Call]] = DeltaCall
     epsilon: ClassVar[float] = 1e-6  # under the root of each norm
 
     def reference(
@@ -83,37 +84,37 @@ class GatedDelta(RingSpec):
             y[t] = (q[t, :, None] @ state)[:, 0]
         return y * self.key_dim**-0.5, state
 
-    def _check(self) -> None:
-        self._require_sizes("heads", "key_heads", "key_dim", "value_dim")
+    def check(self) -> None:
+        self.require_sizes("heads", "key_heads", "key_dim", "value_dim")
         require_multiple("heads", self.heads, "key_heads", self.key_heads)
         require_dtype("state_dtype", self.state_dtype)
         if not isinstance(self.per_channel, bool):
             raise HalError(f"per_channel is {self.per_channel!r}, and must be True or False")
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         keys = self.key_heads, self.key_dim
         decays = (self.heads, self.key_dim) if self.per_channel else (self.heads,)
         return (
             Arg("q", keys),
             Arg("k", keys),
-            Arg("v", self._out()),
+            Arg("v", self.output_shape()),
             Arg("g", decays, parameter=True),
             Arg("beta", (self.heads,), parameter=True),
             Arg("A_log", (self.heads,), None, parameter=True, optional=True),
             Arg("dt_bias", decays, None, parameter=True, optional=True),
         )
 
-    def _check_call(self, call: DeltaCall, device: torch.device) -> None:
+    def check_call(self, call: DeltaCall, device: torch.device) -> None:
         if (call.A_log is None) != (call.dt_bias is None):
             raise HalError("raw gates need both A_log and dt_bias, and only one was given")
 
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         return self.heads, self.value_dim
 
-    def _state(self) -> Part:
+    def checkpoint(self) -> Part:
         return Part((self.heads, self.key_dim, self.value_dim), self.state_dtype)
 
-    def _ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
+    def ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
         channels = self.key_dim if self.per_channel else 1
         return {
             "ring_keys": Part((self.key_heads, cells, self.key_dim), dtype),
@@ -121,7 +122,7 @@ class GatedDelta(RingSpec):
             "ring_decays": Part((self.heads, cells, channels), torch.float32),
         }
 
-    def _replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
+    def replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
         keys = slot["ring_keys"].repeat_interleave(self.heads // self.key_heads, 0)
         ring = keys, slot["ring_values"], slot["ring_decays"]
         k, u, g = (torch.where(held, x[:, cells], 0).float() for x in ring)

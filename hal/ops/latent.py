@@ -53,7 +53,8 @@ class LatentAttention(PagedSpec):
     scale: float | None = None
     cache_dtype: torch.dtype | None = None
 
-    _scaled: ClassVar[tuple[str, ...]] = ("latent",)
+    call_type: ClassVar[type[Call]] = LatentCall
+    scaled_parts: ClassVar[tuple[str, ...]] = ("latent",)
 
     @property
     def softmax_scale(self) -> float:
@@ -74,13 +75,13 @@ class LatentAttention(PagedSpec):
         k = torch.cat([k_nope, k_rope.double()[:, None].expand(-1, len(w_uk), -1)], -1)
         return dense_attention(torch.cat([q_nope, q_rope], -1), k, v, self.softmax_scale)
 
-    def _check(self) -> None:
-        self._require_sizes("heads", "latent_dim", "nope_dim", "rope_dim", "value_dim")
+    def check(self) -> None:
+        self.require_sizes("heads", "latent_dim", "nope_dim", "rope_dim", "value_dim")
         if self.scale is not None:
             require_positive("scale", self.scale)
         check_cache_dtype(self.cache_dtype)
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         return (
             Arg("q_nope", (self.heads, self.nope_dim)),
             Arg("q_rope", (self.heads, self.rope_dim)),
@@ -90,23 +91,23 @@ class LatentAttention(PagedSpec):
             Arg("w_uv", (self.heads, self.value_dim, self.latent_dim), None, parameter=True),
         )
 
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         return self.heads, self.value_dim
 
-    def _check_call(self, call: LatentCall, device: torch.device) -> None:
+    def check_call(self, call: LatentCall, device: torch.device) -> None:
         if (call.latent is None) != (call.k_rope is None):
             raise HalError("pass both latent and k_rope, or None for both")
         if call.expand is not None and not callable(call.expand):
             raise HalError(f"expand must be a function, not {call.expand!r:.80}")
         check_scale("latent_scale", call.latent_scale, self.cache_dtype, device)
 
-    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+    def parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
         return {
             "latent": Part((page_size, self.latent_dim), self.cache_dtype or dtype),
             "rope": Part((page_size, self.rope_dim), dtype),
         }
 
-    def _written(self, call: LatentCall) -> tuple[dict[str, Tensor], dict[str, Scale]]:
+    def written(self, call: LatentCall) -> tuple[dict[str, Tensor], dict[str, Scale]]:
         if call.latent is None or call.k_rope is None:
             return {}, {}
         values = {"latent": call.latent, "rope": call.k_rope}

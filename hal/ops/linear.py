@@ -38,15 +38,15 @@ class LinearAttention(ScanSpec):
             y[t] = (q[t, :, None] @ state)[:, 0]
         return self.scale * y, state
 
-    def _check(self) -> None:
-        self._require_sizes("heads", "key_dim", "value_dim")
+    def check(self) -> None:
+        self.require_sizes("heads", "key_dim", "value_dim")
         require_positive("scale", self.scale)
         require_dtype("state_dtype", self.state_dtype)
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         return (
             Arg("q", (self.heads, self.key_dim)),
             Arg("k", (self.heads, self.key_dim)),
-            Arg("v", self._out()),
+            Arg("v", self.output_shape()),
             Arg("A", (self.heads,), None, parameter=True, label="slopes"),
         )

@@ -61,8 +61,8 @@ class Mamba2(ScanSpec):
             y = y + D.double()[:, None] * x
         return y if z is None else y * z.double() * z.double().sigmoid(), state
 
-    def _check(self) -> None:
-        self._require_sizes("heads", "head_dim", "state_size", "groups")
+    def check(self) -> None:
+        self.require_sizes("heads", "head_dim", "state_size", "groups")
         require_multiple("heads", self.heads, "groups", self.groups)
         require_dtype("state_dtype", self.state_dtype)
         limit = self.dt_limit
@@ -70,15 +70,15 @@ class Mamba2(ScanSpec):
         if not (pair and 0 <= limit[0] <= limit[1] and limit[0] < math.inf):
             raise HalError(f"dt_limit is {limit!r}, and must be (low, high) with 0 <= low <= high")
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         heads, grouped = (self.heads,), (self.groups, self.state_size)
         return (
-            Arg("v", self._out(), label="x"),
+            Arg("v", self.output_shape(), label="x"),
             Arg("dt", heads, parameter=True),
             Arg("A", heads, None, parameter=True),
             Arg("k", grouped, label="B"),
             Arg("q", grouped, label="C"),
             Arg("D", heads, None, parameter=True, optional=True),
             Arg("dt_bias", heads, None, parameter=True, optional=True),
-            Arg("z", self._out(), optional=True),
+            Arg("z", self.output_shape(), optional=True),
         )

@@ -27,13 +27,13 @@ class MergeCall(NamedTuple):
 class Merge(Spec):
     """What a merge kernel serves. It is no layer, and one kernel takes every shape."""
 
-    _roles: ClassVar[tuple[Role, ...]] = ("merge",)
+    roles: ClassVar[tuple[Role, ...]] = ("merge",)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         pass
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         return ()
 
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         return ()

@@ -38,15 +38,16 @@ class Gather(NamedTuple):
 class PagedSpec(Spec):
     """A mixer that keeps something for every token. Its parts are [page_size, ...]."""
 
-    _roles: ClassVar[tuple[Role, ...]] = ("write", "long", "short")
-    _scaled: ClassVar[tuple[str, ...]] = ()  # the parts for which a call has a `<part>_scale`
+    roles: ClassVar[tuple[Role, ...]] = ("write", "long", "short")
+    scaled_parts: ClassVar[tuple[str, ...]] = ()  # the parts for which a call has a `<part>_scale`
 
     @property
-    def _window(self) -> int | None:
+    def reach(self) -> int | None:
+        """The most tokens that a query sees, itself included. None if it sees all before it."""
         return None
 
     @abstractmethod
-    def _written(self, call: Any) -> tuple[dict[str, Tensor], dict[str, Scale]]:
+    def written(self, call: Any) -> tuple[dict[str, Tensor], dict[str, Scale]]:
         """The values and scales that a call stores, by part."""
 
 

@@ -24,18 +24,19 @@ class RaggedAttention(GroupedHeads):
 
     causal: bool = True
 
-    _roles: ClassVar[tuple[Role, ...]] = ("long",)
+    call_type: ClassVar[type[Call]] = RaggedCall
+    roles: ClassVar[tuple[Role, ...]] = ("long",)
 
     def reference(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """(out, lse) of one row in float64."""
         return dense_attention(q, k, v, self.softmax_scale, causal=self.causal)
 
-    def _check(self) -> None:
-        super()._check()
+    def check(self) -> None:
+        super().check()
         if not isinstance(self.causal, bool):
             raise HalError(f"causal must be True or False, not {self.causal!r:.80}")
 
-    def _args(self) -> tuple[Arg, ...]:
+    def arguments(self) -> tuple[Arg, ...]:
         return (
             Arg("q", (self.heads, self.head_dim)),
             Arg("k", (self.kv_heads, self.head_dim), "keys"),

@@ -28,30 +28,30 @@ def ring_cells(limits: Limits, dtype: torch.dtype) -> int:
 
 @dataclass(frozen=True)
 class RingSpec(StateSpec):
-    _bare: ClassVar[bool] = True
+    allows_bare_state: ClassVar[bool] = True
 
     @abstractmethod
-    def _state(self) -> Part:
+    def checkpoint(self) -> Part:
         """The checkpoint."""
 
     @abstractmethod
-    def _ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
+    def ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
         """The ring's parts, among them `ring_keys` [groups, cells, K]."""
 
     @abstractmethod
-    def _replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
+    def replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
         """`state` after these cells, oldest first. Those not `held` [H, n, 1] hold anything."""
 
-    def _exported(self, dtype: torch.dtype) -> Part:
-        return Part(self._state().shape, torch.float32)
+    def exported_part(self, dtype: torch.dtype) -> Part:
+        return Part(self.checkpoint().shape, torch.float32)
 
-    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
-        heads, values = self._out()
+    def parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+        heads, values = self.output_shape()
         by_tile = Part((heads, -(-values // POSITION_TILE)), torch.int32)
-        ring = self._ring(ring_cells(limits, dtype), dtype)
-        return {"state": self._state(), "position": by_tile, **ring, SPAN: by_tile}
+        ring = self.ring(ring_cells(limits, dtype), dtype)
+        return {"state": self.checkpoint(), "position": by_tile, **ring, SPAN: by_tile}
 
-    def _export(self, slot: Cache, length: int) -> Tensor:
+    def export_state(self, slot: Cache, length: int) -> Tensor:
         state = slot["state"].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if not length:
             return state.zero_()
@@ -60,9 +60,9 @@ class RingSpec(StateSpec):
         ring = slot["ring_keys"].shape[1]
         at = torch.arange(length - ring, length, device=state.device)
         with torch.autocast(state.device.type, enabled=False):
-            return self._replay(state, slot, at % ring, (at >= slot["position"][:, :1])[..., None])
+            return self.replay(state, slot, at % ring, (at >= slot["position"][:, :1])[..., None])
 
-    def _import(self, slot: Cache, length: int, state: Tensor) -> None:
+    def import_state(self, slot: Cache, length: int, state: Tensor) -> None:
         slot["state"].copy_(state)
         if "position" in slot:
             slot["position"].fill_(length)

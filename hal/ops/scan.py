@@ -12,7 +12,7 @@ A slot is a checkpoint and a ring.
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,19 +48,21 @@ class ScanCall(Call):
 
 @dataclass(frozen=True)
 class ScanSpec(RingSpec):
+    call_type: ClassVar[type[Call]] = ScanCall
+
     @property
     @abstractmethod
     def scan(self) -> ScanShape:
         """The spec in the terms of the shared recurrence."""
 
-    def _out(self) -> tuple[int, ...]:
+    def output_shape(self) -> tuple[int, ...]:
         return self.scan.heads, self.scan.value_dim
 
-    def _state(self) -> Part:
+    def checkpoint(self) -> Part:
         heads, _, keys, values, key_major, dtype, *_ = self.scan
         return Part((heads, keys, values) if key_major else (heads, values, keys), dtype)
 
-    def _ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
+    def ring(self, cells: int, dtype: torch.dtype) -> dict[str, Part]:
         shape = self.scan
         return {
             "ring_keys": Part((shape.groups, cells, shape.key_dim), dtype),
@@ -68,7 +70,7 @@ class ScanSpec(RingSpec):
             "ring_gates": Part((shape.heads, 2, cells), torch.float32),
         }
 
-    def _replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
+    def replay(self, state: Tensor, slot: Cache, cells: Tensor, held: Tensor) -> Tensor:
         decay, step = torch.where(held, slot["ring_gates"][..., cells].mT, 0).unbind(-1)
         keys = slot["ring_keys"].repeat_interleave(self.scan.heads // self.scan.groups, 0)
         k, v = (torch.where(held, x[:, cells], 0).float() for x in (keys, slot["ring_values"]))

@@ -107,7 +107,7 @@ class Driver(ABC):
         check_limits(limits)
         require_dtype("dtype", dtype)
         size = self.page_size if page_size is None else require_int("page_size", page_size)
-        parts = spec._parts(limits, dtype, size)
+        parts = spec.parts(limits, dtype, size)
         if isinstance(spec, StateSpec):
             parts.setdefault(SPAN, Part((1,), torch.int32))
         return parts

@@ -51,6 +51,9 @@ class Kernel(ABC, Generic[S]):
     name: ClassVar[str]
     specs: ClassVar[tuple[type[Spec], ...]]
     roles: ClassVar[tuple[Role, ...]]
+    features: ClassVar[tuple[str, ...]] = ()
+    """The fields that it implements, of those that specs have gained since interface 1. It is not
+    offered a spec that sets another."""
 
     alignment = 1
     """Bytes. Above 1, activations and `out` have a dense last axis, whose vectors start on

@@ -12,6 +12,7 @@ from hal.ops.base import Part, Role, Spec, StateSpec
 from hal.ops.paged import PagedSpec
 from hal.plugins.discovery import offered_kernels
 from hal.plugins.driver import Driver
+from hal.plugins.features import unknown_feature
 from hal.plugins.kernel import Kernel, Setup
 from hal.runtime.latent import AbsorbedDecode, ExpandedPrefill
 from hal.runtime.policy import Policy
@@ -62,10 +63,10 @@ class Chooser:
             return kernel
 
         base = Setup(
-            *(self._driver, spec, spec._roles[0], self._limits, self._dtype, page_size, parts),
+            *(self._driver, spec, spec.roles[0], self._limits, self._dtype, page_size, parts),
             *(self._device_lengths, self._context_chunk, lambda inner, role: best(inner, role, 1)),
         )
-        choice.kernels = {role: base.choose(spec, role) for role in spec._roles}
+        choice.kernels = {role: base.choose(spec, role) for role in spec.roles}
         return choice
 
     def _first(self, setup: Setup[Spec], indent: str, job: str, notes: list[str]) -> Kernel[Spec]:
@@ -85,7 +86,11 @@ class Chooser:
         for at, kernel in enumerate(made_for_it):
             later = zip(made_for_it[at + 1 :], objections[at + 1 :])
             setup = replace(setup, others=[other for other, objection in later if not objection])
-            if reason := objections[at] or kernel.decline(setup):
+            if (
+                reason := objections[at]
+                or unknown_feature(kernel, setup.spec, setup.role)
+                or kernel.decline(setup)
+            ):
                 declined.append(f"{kernel.name} declined: {reason}")
                 continue
             mark = " (fallback)" if kernel in self._fallbacks else ""

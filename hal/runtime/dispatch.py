@@ -179,8 +179,8 @@ class Dispatcher:
         form = service.staging.check(call, out, tokens, self._keys)
         if form.keys < self.keys_held:
             self.keys_held = form.keys
-        spec._check_call(call, driver.device)
-        if layer.owner and isinstance(spec, PagedSpec) and spec._written(call)[0]:
+        spec.check_call(call, driver.device)
+        if layer.owner and isinstance(spec, PagedSpec) and spec.written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
         if service.quantised and tokens:
             scales = {part: getattr(call, f"{part}_scale") for part in service.quantised}
@@ -194,7 +194,7 @@ class Dispatcher:
         launches, locations, _ = self._plans[service]
         cache, workspace = layer.cache, self._lane.workspace
         if service.write and locations is not None and launches:
-            values, scales = layer.spec._written(call)  # type: ignore[attr-defined]
+            values, scales = layer.spec.written(call)  # type: ignore[attr-defined]
             if values:
                 write = Write(values, scales, locations, self._bucket is None)
                 service.write.run(None, write, cache, workspace)

@@ -34,7 +34,7 @@ class Staging:
     """For the layers of one spec. They mostly bring the same form, so the last is remembered."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, align: int) -> None:
-        self.args, self._out = spec._args(), Arg("out", spec._out())
+        self.args, self._out = spec.arguments(), Arg("out", spec.output_shape())
         self._dtype, self._device, self._align = dtype, device, align
         self._tensors = attrgetter(*(arg.name for arg in self.args), "out")
         self._addressed = [not arg.parameter for arg in (*self.args, self._out)]

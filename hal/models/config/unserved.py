@@ -16,7 +16,7 @@ class Unserved(Spec):
     def _refuse(self) -> NoReturn:
         raise HalError(f"hal has no kernels for {type(self).__name__} yet")
 
-    def _args(self) -> NoReturn:
+    def arguments(self) -> NoReturn:
         self._refuse()
 
 
@@ -26,14 +26,14 @@ class Indexer(Unserved, PagedSpec):
 
     head_dim: int
 
-    def _check(self) -> None:
-        self._require_sizes("head_dim")
+    def check(self) -> None:
+        self.require_sizes("head_dim")
 
-    def _parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
+    def parts(self, limits: Limits, dtype: torch.dtype, page_size: int) -> dict[str, Part]:
         return {"k": Part((page_size, self.head_dim), dtype)}
 
-    def _out(self) -> NoReturn:
+    def output_shape(self) -> NoReturn:
         self._refuse()
 
-    def _written(self, call: Any) -> NoReturn:
+    def written(self, call: Any) -> NoReturn:
         self._refuse()
