@@ -3,7 +3,7 @@
 from hal.batch import Batch
 from hal.errors import HalError
 from hal.limits import Bucket, Limits
-from hal.models.plan import CachePlan, plan_cache
+from hal.models.cache_plan import CachePlan, plan_cache
 from hal.ops.attention import Attention
 from hal.ops.base import Part, Spec
 from hal.ops.conv import CausalConv

@@ -11,7 +11,7 @@ import torch
 
 import hal
 from hal.engines.transformers.checkpoint import Checkpoint
-from hal.engines.transformers.mixers import Model
+from hal.engines.transformers.model import PackedModel
 
 TOKENS = random.Random(0).choices(range(16), k=306)
 PREFILL = [(0, 170), (170, 300)]
@@ -20,8 +20,8 @@ DECODE = [(300, 301), (301, 302), (302, 306)]
 
 class Server:
     def __init__(self, checkpoint, driver, page_size, dtype=torch.bfloat16):
-        source = Checkpoint(checkpoint)
-        self.model = Model(source.load(dtype, driver.device, None), source.family)
+        self.module = Checkpoint(checkpoint).load(dtype, driver.device, None)
+        self.model = PackedModel(self.module)
         count = -(-len(TOKENS) // page_size)
         self.place = {"pages": random.Random(1).sample(range(count), count), "slot": 1}
         self.runtime = driver.open(
@@ -42,7 +42,8 @@ class Server:
             tokens = torch.tensor(TOKENS[start:end], device=device)
             positions = torch.arange(start, end, device=device)
             step = self.runtime.plan(batch)
-            found.append(self.model.logits(step, tokens, positions, positions - start))
+            inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+            found.append(self.model.logits(step, keep=positions - start, **inputs))
         return torch.cat(found).float().log_softmax(-1).cpu()
 
 

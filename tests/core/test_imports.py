@@ -34,7 +34,7 @@ def test_the_core_imports_no_driver_engine_or_vendor_library():
 @pytest.mark.parametrize("folder", ["drivers", "hal/engines"])
 def test_drivers_and_the_engine_use_only_public_names(folder):
     public = {f"{module.__name__}.{n}" for module in (hal, hal.plugins) for n in module.__all__}
-    own = folder.replace("/", ".")
+    own = (folder.replace("/", "."), *(["hal.models"] if folder == "hal/engines" else []))
     used = {
         name
         for _, name in imported((ROOT / folder).rglob("*.py"))

@@ -7,7 +7,8 @@ from tiny_models import CONTEXT, assert_matches, random_prompts, saved, script_d
 
 import hal
 from hal.engines import Engine
-from hal.engines.transformers import families
+from hal.models.config import layer_types, specs
+from hal.models.families import FAMILIES, Family
 
 PROMPTS = random_prompts(14, 3, 30)
 
@@ -133,14 +134,24 @@ LONGROPE = dict(DYNAMIC, rope_type="longrope", short_factor=[1.0] * 8, long_fact
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_parameters": DYNAMIC, "max_position_embeddings": 32},
+        {"rope_parameters": dict(LONGROPE, original_max_position_embeddings=32)},
+    ],
+)
+def test_rotary_frequencies_that_follow_the_length_end_the_context(llama, tmp_path, changes):
+    folder = write_config(shutil.copytree(llama, tmp_path / "model"), "llama", **changes)
+    completions = on_cpu(folder).generate(PROMPTS, max_new_tokens=5)
+    assert [each.finish for each in completions] == ["length", "length", "context"]
+    assert_matches(folder, PROMPTS, completions)
+
+
+@pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported"),
         ("llama", {"model_type": "minimax_m1"}, "'minimax_m1' is not supported"),
-        ("mistral", {"layer_types": ["full_attention"] * 2}, "'ministral' is not supported"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
-        ("qwen3", {"rope_parameters": LONGROPE}, "rope_type is 'longrope'"),
-        ("gemma3_text", {"rope_scaling": DYNAMIC}, "rope_type is 'dynamic'"),
+        ("deepseek_v3", {"model_type": "deepseek_v32"}, "no kernels for its Indexer"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
         ("llama", {"is_causal": False}, "is_causal"),
@@ -167,18 +178,29 @@ def test_missing_weights_are_refused_and_not_made_up(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "message"),
+    ("name", "family", "message"),
     [
-        (families.Family(attention="Renamed"), "found 0 of the 2 sequence mixers"),
-        (families.Family(attention="MistralAttention"), r"transformers asks for \(0.25, 20, None"),
+        ("mistral", Family(listed=()), r"transformers asks for \(0.25, 20, None"),
+        (
+            "llama",
+            Family(layer_types.all_state, (), state=specs.minimax_lightning),
+            "found 0 of the 2 recurrent",
+        ),
     ],
 )
 def test_a_transformers_that_differs_from_the_table_is_noticed(
-    tmp_path_factory, monkeypatch, family, message
+    tmp_path_factory, monkeypatch, name, family, message
 ):
-    monkeypatch.setitem(families.FAMILIES, "mistral", family)
+    monkeypatch.setitem(FAMILIES, name, family)
     with pytest.raises(hal.HalError, match=message):
-        tokens(on_cpu(saved(tmp_path_factory, "mistral")))
+        tokens(on_cpu(saved(tmp_path_factory, name)))
+
+
+def test_the_files_state_dtype_is_used(tmp_path):
+    folder = write_config(tmp_path, "nemotron_h", mamba_ssm_cache_dtype="float16")
+    engine = on_cpu(folder, random_weights=0)
+    tokens(engine)
+    assert "state_dtype=torch.float16" in engine.explain()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tiny_models import (
 
 import hal
 from hal.engines import Engine
-from hal.engines.transformers.families import FAMILIES
+from hal.models.families import FAMILIES, WRAPPERS
 
 # Lengths on both sides of a page (16), the window (20), and the budgets below.
 PROMPTS = random_prompts(14, 1, 30, 45, 16)
@@ -61,7 +61,15 @@ def run(folder, driver, prompts=PROMPTS, new=NEW, dtype=torch.float32, **options
 
 
 def test_every_family_has_a_tiny_model():
-    assert {name.split("-")[0] for name in CONFIGS} == set(FAMILIES)
+    only_planned = {
+        "bailing_hybrid",
+        "deepseek_v32",
+        "glm_moe_dsa",
+        "kimi_k25",
+        "kimi_k3",
+        "minimax_m1",
+    }
+    assert {name.split("-")[0] for name in CONFIGS} == {*FAMILIES, *WRAPPERS} - only_planned
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -89,13 +89,37 @@ _DELTA = dict(
     linear_key_head_dim=16,
     linear_value_head_dim=32,
 )
-_DELTA_EXPERTS = dict(
-    _DELTA,
-    num_experts=2,
-    num_experts_per_tok=2,
-    moe_intermediate_size=16,
-    shared_expert_intermediate_size=16,
+_QWEN_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+_DELTA_EXPERTS = dict(_DELTA, **_QWEN_EXPERTS)
+_MINISTRAL3 = dict(_DENSE, rope_parameters=dict(_YARN, llama_4_scaling_beta=0.5))
+_GEMMA4 = dict(
+    _DENSE,
+    num_hidden_layers=4,
+    sliding_window=20,
+    layer_types=["sliding_attention", "full_attention"] * 2,
+    num_kv_shared_layers=2,
+    global_head_dim=32,
+    attention_k_eq_v=True,
+    num_global_key_value_heads=1,
+    vocab_size_per_layer_input=VOCABULARY,
+    hidden_size_per_layer_input=8,
 )
+_GEMMA4_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "patch_size": 2,
+    "pooling_kernel_size": 1,
+    "position_embedding_size": 8,
+}
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -119,6 +143,46 @@ CONFIGS = {
     "llama": _DENSE,
     "qwen3": dict(_DENSE, **_WINDOW, use_sliding_window=True),
     "mistral": dict(_DENSE, sliding_window=20),
+    "qwen2": dict(_DENSE, **_WINDOW, use_sliding_window=True),
+    "qwen2_moe": dict(_DENSE, **_QWEN_EXPERTS, use_sliding_window=True, sliding_window=20),
+    "qwen3_moe": dict(_DENSE, **_QWEN_EXPERTS, use_sliding_window=True, sliding_window=20),
+    "mixtral": dict(_DENSE, **_EXPERTS, sliding_window=20),
+    "ministral": dict(_DENSE, **_WINDOW),
+    "ministral3": _MINISTRAL3,
+    "mistral3": {
+        "text_config": dict(_MINISTRAL3, model_type="ministral3"),
+        "vision_config": _VISION,
+        "tie_word_embeddings": False,
+    },
+    "phi3": dict(_DENSE, sliding_window=20),
+    "glm4": _DENSE,
+    "glm4_moe": dict(_DENSE, **_ROUTED, use_qk_norm=True),
+    "minimax_m2": dict(_DENSE, **_EXPERTS),
+    "olmo3": dict(_DENSE, **_WINDOW),
+    "smollm3": dict(_DENSE, no_rope_layer_interval=2, use_sliding_window=True, sliding_window=20),
+    "granite": dict(_DENSE, attention_multiplier=0.125, logits_scaling=0.5),
+    "cohere2": dict(_DENSE, **_WINDOW, hidden_size=64, logit_scale=0.5),
+    "mimo_v2_flash": dict(
+        _DENSE,
+        **_ROUTED,
+        head_dim=48,
+        v_head_dim=32,
+        num_key_value_heads=1,
+        sliding_window_size=20,
+        attention_value_scale=0.7,
+    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4": {
+        "text_config": dict(_GEMMA4, pad_token_id=0),
+        "vision_config": _GEMMA4_VISION,
+        "tie_word_embeddings": False,
+    },
+    "deepseek_v2": dict(
+        _LATENT, q_lora_rank=None, rope_parameters=dict(_YARN, mscale=0.7, mscale_all_dim=0.7)
+    ),
+    "kimi_k2": dict(_LATENT, q_lora_rank=16),
+    "lfm2": dict(_DENSE, full_attn_idxs=[1], conv_bias=True, block_auto_adjust_ff_dim=False),
+    "olmo_hybrid": dict(_DELTA, linear_num_key_heads=4, linear_allow_neg_eigval=True),
     "gemma2": dict(_GEMMA, attn_logit_softcapping=2.0),
     "gemma3_text": dict(_GEMMA, attn_logit_softcapping=2.0),
     "gemma3": {"text_config": _GEMMA, "vision_config": _VISION, "mm_tokens_per_image": 4},
@@ -203,7 +267,8 @@ def saved(tmp_path_factory, name):
     folder = tmp_path_factory.getbasetemp() / f"tiny-{name}"
     if (folder / "model.safetensors").exists():
         return folder
-    write_config(folder, name)
+    # transformers has Kimi K2 only under the name of its architecture.
+    write_config(folder, name, **({"model_type": "deepseek_v3"} if name == "kimi_k2" else {}))
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         config = transformers.AutoConfig.from_pretrained(folder)
@@ -212,7 +277,7 @@ def saved(tmp_path_factory, name):
             # The usual initial weights are so small that a wrong mixer would hardly show.
             if key.endswith(("A_log", "dt_bias")):
                 weight.normal_(-1.0, 1.0)
-            elif key.endswith(("sinks", "conv1d.weight")):
+            elif key.endswith(("sinks", "conv1d.weight", "conv.weight")):
                 weight.normal_(0.0, 1.0)
             elif weight.ndim == 1:
                 weight.add_(torch.randn_like(weight), alpha=0.2)
@@ -220,13 +285,23 @@ def saved(tmp_path_factory, name):
                 weight.normal_(0.0, 0.2)
             weight.copy_(weight.bfloat16().half())
     model.save_pretrained(folder)
+    if name == "kimi_k2":
+        write_config(folder, name)
     return folder
+
+
+def load(folder, **options):
+    """The model as a user of transformers has it."""
+    if str(folder).endswith("kimi_k2"):
+        config = transformers.DeepseekV3Config(**CONFIGS["kimi_k2"])
+        return transformers.DeepseekV3ForCausalLM.from_pretrained(folder, config=config, **options)
+    auto = _auto(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, **options)
 
 
 @functools.lru_cache(maxsize=2)
 def _reference(folder, dtype):
-    auto = _auto(transformers.AutoConfig.from_pretrained(folder))
-    return auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    return load(folder, dtype=dtype, attn_implementation="eager")
 
 
 def oracle(folder, prompt, generated, dtype=torch.float32):

@@ -43,12 +43,33 @@ DELTA = WIDE | {
 }
 GEMMA = WIDE | {"sliding_window": 20, "query_pre_attn_scalar": 9}
 ALTERNATE = ["sliding_attention", "full_attention"] * 2
+QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 3}
 YARN = {"type": "yarn", "factor": 8, "mscale_all_dim": 0.7, "original_max_position_embeddings": 32}
 
 _FIELDS = {
     "llama": BASE,
     "mistral": BASE | {"sliding_window": 20},
-    "qwen3": WIDE | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 3},
+    "qwen3": WIDE | QWEN_WINDOW,
+    "qwen2": BASE | QWEN_WINDOW,
+    "qwen2_moe": BASE | QWEN_WINDOW,
+    "qwen3_moe": WIDE | QWEN_WINDOW,
+    "mixtral": BASE | {"sliding_window": 20},
+    "ministral": WIDE | {"sliding_window": 20, "layer_types": ALTERNATE},
+    "ministral3": WIDE | {"sliding_window": None},
+    "phi3": BASE | {"sliding_window": 20},
+    "glm4": WIDE,
+    "glm4_moe": WIDE,
+    "minimax_m2": WIDE,
+    "olmo3": BASE | {"sliding_window": 20, "layer_types": ALTERNATE},
+    "smollm3": BASE,
+    "granite": BASE | {"attention_multiplier": 0.125},
+    "cohere2": BASE | {"sliding_window": 20, "sliding_window_pattern": 3},
+    "mimo_v2_flash": WIDE
+    | {"v_head_dim": 8, "sliding_window_size": 20, "hybrid_layer_pattern": [0, 1, 1, 1]},
+    "deepseek_v2": MLA | {"rope_scaling": YARN},
+    "deepseek_v32": MLA | {"index_head_dim": 12},
+    "lfm2": BASE | {"full_attn_idxs": [2], "conv_L_cache": 3},
+    "olmo_hybrid": DELTA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "gemma2": GEMMA | {"attn_logit_softcapping": 30.0},
     "gemma3_text": GEMMA | {"sliding_window_pattern": 3, "attn_logit_softcapping": 30.0},
     "gemma4_text": GEMMA
@@ -97,7 +118,7 @@ _FIELDS = {
     },
 }
 CONFIGS = {name: {"model_type": name} | fields for name, fields in _FIELDS.items()}
-UNSERVED = {"glm_moe_dsa"}
+UNSERVED = {"deepseek_v32", "glm_moe_dsa"}
 
 
 def config(name, *without, **changes):

@@ -1,24 +1,20 @@
 """The reader against transformers, which builds its own model from the same file."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 import torch
-from planner_configs import config
+from planner_configs import CONFIGS, UNSERVED, config
 
 import hal
-from hal.engines.transformers.families import FAMILIES
-from hal.engines.transformers.mixers import Model
+from hal.engines.transformers.model import PackedModel
 
 transformers = pytest.importorskip("transformers")
-WRAPPERS = {"gemma3", "qwen3_5", "qwen3_5_moe"}  # of a text model, which is a family of its own
+NOT_BUILT = {"bailing_hybrid", "kimi_k2", "minimax_m1"}  # by transformers, under these names
 
 
 def built(folder, name):
     """The plan and the model, after checking that transformers' rewrite of the file reads alike."""
-    if name not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers lacks {name}")
     (folder / "config.json").write_text(json.dumps(config(name, pad_token_id=None)))
     plan = hal.plan_cache(folder)
     theirs = transformers.AutoConfig.from_pretrained(folder)
@@ -28,20 +24,12 @@ def built(folder, name):
         return plan, transformers.AutoModelForCausalLM.from_config(theirs)
 
 
-def spelt_out(spec):
-    fields = asdict(spec) | {"kind": type(spec)}
-    if hasattr(spec, "softmax_scale"):
-        fields["scale"] = pytest.approx(spec.softmax_scale)
-    return fields
-
-
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - WRAPPERS))
-def test_the_specs_are_those_that_the_engine_takes_from_the_modules(tmp_path, name):
+@pytest.mark.parametrize("name", sorted(CONFIGS.keys() - UNSERVED - NOT_BUILT))
+def test_a_file_gives_the_specs_that_the_engine_runs_its_model_with(tmp_path, name):
+    """The engine reads the configuration as transformers completed it, and is itself compared
+    with transformers' results."""
     plan, module = built(tmp_path, name)
-    theirs = Model(module, FAMILIES[name]).layers
-    assert {n: spelt_out(s) for n, s in plan.layers.items()} == {
-        n: spelt_out(s) for n, s in theirs.items()
-    }
+    assert PackedModel(module).layers == plan.layers
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"])

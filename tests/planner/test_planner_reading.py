@@ -13,7 +13,7 @@ import torch
 from planner_configs import CONFIGS, config
 
 import hal
-from hal.models.config.families import FAMILIES
+from hal.models.families import FAMILIES
 
 CPU = hal.select("cpu")
 TEXT = json.dumps(config("nemotron_h", time_step_limit=[0.0, math.inf], note="é"), indent=1)
@@ -95,6 +95,7 @@ def test_spellings_read_the_same(name, without, changes):
         ("gemma4", "gemma4_text"),
         ("kimi_k25", "kimi_k2"),
         ("kimi_k3", "kimi_linear"),
+        ("mistral3", "mistral"),
         ("qwen3_5", "qwen3_5_text"),
         ("qwen3_5_moe", "qwen3_5_moe_text"),
     ],
@@ -112,6 +113,25 @@ def test_what_a_file_leaves_out_is_said():
     assert old["kv_bytes_per_token"] == 4 * 2 * 4 * 12 * 2
     assert "lacks dtype" in old["notes"][0]
     assert old["context"] is old["total_bytes"] is None
+
+
+@pytest.mark.parametrize(
+    "key", ["num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"]
+)
+def test_prediction_layers_are_left_out_with_a_note(key):
+    plain, predicting = (report(config("llama", **{key: count})) for count in (0, 2))
+    assert plain["notes"] == []
+    assert predicting == plain | {
+        "notes": ["Multi-token prediction layers are left out: the model has 2."]
+    }
+
+
+def test_a_deeply_nested_value_is_refused_by_name():
+    nested = []
+    for _ in range(5000):
+        nested = [nested]
+    for key in "hidden_size", "torch_dtype", "model_type", "layer_types":
+        refused(config("llama", **{key: nested}), key)
 
 
 def test_the_files_state_dtype_is_used():
@@ -143,8 +163,7 @@ def test_encodings_read_the_same(tmp_path, data):
         (" \n", "is empty"),
         (TEXT[:-9], "is not JSON.*line"),
         ("[1]", "must hold a JSON object"),
-        ('{"a":' + "[" * 64 + "]" * 64 + "}", "nested over 64 deep"),
-        ("[" * 10**6, "nested over 64 deep"),
+        ("[" * 10**6, "nested too deeply"),
         ('"\\' * 10**6, "is not JSON"),
         ('{"a":' + "9" * 10**5 + "}", "is not JSON"),
         (TEXT.replace("{", '{"n_groups": 4,'), "'n_groups' twice, as 4 and 2"),
@@ -171,7 +190,7 @@ def test_what_is_no_file_is_refused(tmp_path):
     ("source", "cause"),
     [
         ({}, "lacks model_type"),
-        (config("llama", model_type="llama4"), "'llama4' is unknown; hal plans .*mistral"),
+        (config("llama", model_type="jamba"), "'jamba' is unknown; hal plans .*mistral"),
         ({"model_type": "other", "text_config": config("llama")}, "'other' is unknown"),
         ({"model_type": "gemma3"}, "lacks text_config"),
         (

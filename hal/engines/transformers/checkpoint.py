@@ -12,14 +12,12 @@ from typing import Any
 import torch
 
 from hal import HalError
-from hal.engines.transformers.families import check_options, find_family
+from hal.engines.transformers.library import import_transformers
+from hal.engines.transformers.options import describe, rotary_limit
 from hal.engines.transformers.text import end_of_turn
-from hal.engines.transformers.weights import check_loaded, check_stored
+from hal.engines.transformers.weights import TOWERS, check_loaded, check_stored
 
 _log = logging.getLogger(__name__)
-
-# Older releases compute some Mamba2 models wrongly: their output's norm, or their step's limit.
-_OLDEST_TRANSFORMERS = "5.25"
 
 # Given none of these, transformers makes up an empty tokenizer instead of failing.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -30,7 +28,7 @@ class Checkpoint:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
-        self.library = _import_transformers()
+        self.library = import_transformers()
         path = Path(self.name)
         if os.path.isdir(path):
             if not (path / "config.json").is_file():
@@ -40,19 +38,13 @@ class Checkpoint:
                 f"the model {self.name!r} is not a folder; give the one with config.json"
             )
         with self._reading("configuration"):
-            # The raw file comes first, to refuse by name even what transformers has never seen.
             self._raw_config, _ = self.library.PreTrainedConfig.get_config_dict(self.name)
-            find_family(self._raw_config.get("model_type"))
-            self.config = self.library.AutoConfig.from_pretrained(
-                self.name, trust_remote_code=False
-            )
-        # transformers reads some files as another type than they state.
-        self.family = find_family(self.config.model_type)
+            self.config = self._read_config()
+        describe(self.config)
         text = self.config.get_text_config()
-        find_family(text.model_type)
-        check_options(self.family, text)
         self.vocabulary: int = text.vocab_size
-        self.context: int | None = getattr(text, "max_position_embeddings", None)
+        limits = getattr(text, "max_position_embeddings", None), rotary_limit(self.config)
+        self.context: int | None = min((limit for limit in limits if limit), default=None)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -116,15 +108,35 @@ class Checkpoint:
                 # Drawn on the CPU, so that one seed is one model on every device.
                 with torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(random_seed % 2**64)
-                    module = self.library.AutoModelForCausalLM.from_config(config, **options)
-            if config.model_type == "gemma3":  # Prompts are text, so these never run.
-                module.model.vision_tower = module.model.multi_modal_projector = None
+                    module = self._model_class.from_config(config, **options)
+            for tower in TOWERS:  # Prompts are text, so these never run.
+                if hasattr(module.base_model, tower):
+                    setattr(module.base_model, tower, None)
             return module.to(device).eval().requires_grad_(False)
+
+    def _read_config(self) -> Any:
+        stated = self._raw_config.get("model_type")
+        if stated == "kimi_k2":  # transformers has it only under the name of its architecture
+            return self.library.DeepseekV3Config.from_dict(
+                self._raw_config | {"model_type": "deepseek_v3"}
+            )
+        if not isinstance(stated, str) or stated not in self.library.CONFIG_MAPPING:
+            raise HalError(
+                f"model_type {stated!r:.80} is not supported: transformers "
+                f"{self.library.__version__} lacks it, and a checkpoint's own code is never run"
+            )
+        return self.library.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+
+    @property
+    def _model_class(self) -> Any:
+        if type(self.config) in self.library.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return self.library.AutoModelForCausalLM
+        return self.library.AutoModelForImageTextToText
 
     def _stored(self, config: Any, options: dict[str, Any]) -> Any:
         check_stored(self.name, config, self._find)
         # transformers would otherwise fetch kernels from the Hub, and put them in the layers.
-        module, report = self.library.AutoModelForCausalLM.from_pretrained(
+        module, report = self._model_class.from_pretrained(
             self.name, config=config, output_loading_info=True, use_kernels=False, **options
         )
         check_loaded(self.name, config, report)
@@ -146,20 +158,3 @@ class Checkpoint:
             raise
         except Exception as error:
             raise HalError(f"cannot load the {what} of {self.name!r}: {error}") from error
-
-
-def _import_transformers() -> Any:
-    remedy = f"pip install 'transformers>={_OLDEST_TRANSFORMERS}'"
-    try:
-        import transformers
-        from packaging.version import Version
-    except ImportError as error:
-        raise HalError(
-            f"generating needs transformers ({error}); install it with: {remedy}"
-        ) from error
-    if Version(transformers.__version__) < Version(_OLDEST_TRANSFORMERS):
-        raise HalError(
-            f"transformers {transformers.__version__} computes some models wrongly; "
-            f"upgrade it with: {remedy}"
-        )
-    return transformers

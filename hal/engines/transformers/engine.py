@@ -18,7 +18,7 @@ from hal.engines.transformers.checkpoint import Checkpoint
 from hal.engines.transformers.decoding import Decoding, read_settings, stop_test
 from hal.engines.transformers.encoding import encode, name_prompts
 from hal.engines.transformers.forward import Forward
-from hal.engines.transformers.mixers import Model
+from hal.engines.transformers.model import PackedModel
 from hal.engines.transformers.pool import Pool
 from hal.engines.transformers.results import Completion, GenerationError, Stats
 from hal.engines.transformers.sampling import sample
@@ -172,13 +172,16 @@ class Engine:
         return self._opened[0].runtime.explain()
 
     @cached_property
-    def _model(self) -> Model:
-        module = self._checkpoint.load(self._dtype, self._driver.device, self._weight_seed)
-        return Model(module, self._checkpoint.family)
+    def _module(self) -> Any:
+        return self._checkpoint.load(self._dtype, self._driver.device, self._weight_seed)
+
+    @cached_property
+    def _model(self) -> PackedModel:
+        return PackedModel(self._module)
 
     @cached_property
     def _caches(self) -> Caches:
-        return Caches(self._model.layers, self._driver, self._dtype)
+        return Caches(self._model, self._driver)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -5,17 +5,16 @@ from torch import Tensor
 
 import hal
 from hal.engines.transformers import graphs
-from hal.engines.transformers.mixers import Model
+from hal.engines.transformers.model import PackedModel
 from hal.engines.transformers.scheduler import Row
 
 
 class Forward:
     """A model on one runtime. Each of the runtime's lanes takes a micro-batch."""
 
-    def __init__(self, model: Model, runtime: hal.Runtime, eager: bool) -> None:
+    def __init__(self, model: PackedModel, runtime: hal.Runtime, eager: bool) -> None:
         self.runtime, self._model = runtime, model
-        whole = runtime.limits.lanes == 1
-        replays = whole and not eager and runtime.driver.device.type in graphs.DEVICE_TYPES
+        replays = runtime.limits.lanes == 1 and not eager
         self._graphs = graphs.Graphs(model, runtime) if replays else None
 
     def __call__(self, rows: list[Row]) -> Tensor:
@@ -38,14 +37,17 @@ class Forward:
             sampled += range(len(tokens) - row.samples, len(tokens))
         inputs, device = torch.tensor([tokens, positions]), self.runtime.driver.device
 
-        if self._graphs and (every := self._graphs.logits(batch, new, inputs)) is not None:
+        if (
+            self._graphs
+            and (every := self._graphs.logits(batch, max_new=max(new), inputs=inputs)) is not None
+        ):
             return every if len(sampled) == len(tokens) else every[sampled]
         logits = []
         step = None
         for lane, (part, span) in enumerate(batch.split(self.runtime.limits.lanes)):
             step = self.runtime.plan(part, lane=lane, after=step)
             keep = [index - span.start for index in sampled if span.start <= index < span.stop]
-            ids, places = inputs[:, span].to(device)
+            ids, places = inputs[:, None, span].to(device)
             kept = torch.tensor(keep, dtype=torch.long, device=device)
-            logits.append(self._model.logits(step, ids, places, kept))
+            logits.append(self._model.logits(step, keep=kept, input_ids=ids, position_ids=places))
         return torch.cat(logits)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.engines.transformers.mixers import Model
+from hal.engines.transformers.model import PackedModel
 
 _log = logging.getLogger(__name__)
 
@@ -18,25 +18,27 @@ _FEWEST_TOKENS = 16  # Up to here a projection costs only the reading of its wei
 
 
 class Graphs:
-    def __init__(self, model: Model, runtime: hal.Runtime) -> None:
+    def __init__(self, model: PackedModel, runtime: hal.Runtime) -> None:
         self._model, self._runtime, limits = model, runtime, runtime.limits
         self._most = min(limits.tokens, limits.rows * limits.short)
         device = runtime.driver.device
         self._inputs = torch.zeros(2, self._most, dtype=torch.long, device=device)
         self._keep = torch.arange(self._most, device=device)
         self._replays: dict[hal.Bucket, Callable[[hal.Batch], Tensor]] = {}
-        self._usable = True
+        self._usable = runtime.driver.device.type in DEVICE_TYPES
 
-    def logits(self, batch: hal.Batch, new: list[int], inputs: Tensor) -> Tensor | None:
+    def logits(self, batch: hal.Batch, *, max_new: int, inputs: Tensor) -> Tensor | None:
         """Of every token, until the next call; None if no graph serves this step.
 
-        `inputs` holds the tokens and their positions, [2, T], on the host.
+        `inputs` holds the tokens and their positions, [2, T].
         """
         limits, count = self._runtime.limits, inputs.shape[1]
-        if not self._usable or max(new) > limits.short:
+        if not self._usable or max_new > limits.short:
             return None
         tokens = min(self._most, max(_FEWEST_TOKENS, 1 << (count - 1).bit_length()))
-        bucket = hal.Bucket(min(limits.rows, tokens), tokens, limits.short if max(new) > 1 else 1)
+        bucket = hal.Bucket(
+            rows=min(limits.rows, tokens), tokens=tokens, max_new=limits.short if max_new > 1 else 1
+        )
         if bucket not in self._replays:
             if obstacle := self._obstacle(bucket):
                 _log.warning("decoding without graphs: %s", obstacle)
@@ -47,8 +49,9 @@ class Graphs:
         return self._replays[bucket](batch)[:count]
 
     def _forward(self, tokens: int) -> Callable[[hal.Step], Tensor]:
-        model, (ids, positions), keep = self._model, self._inputs[:, :tokens], self._keep[:tokens]
-        return lambda step: model.logits(step, ids, positions, keep)
+        model, keep = self._model, self._keep[:tokens]
+        ids, positions = self._inputs[:, None, :tokens]
+        return lambda step: model.logits(step, keep=keep, input_ids=ids, position_ids=positions)
 
     def _obstacle(self, bucket: hal.Bucket) -> str | None:
         """Found by a step of padding, since a capture that fails leaves the device unusable."""
@@ -56,8 +59,10 @@ class Graphs:
             return "the launches of a kernel depend on the rows; see explain()"
         if self._replays:
             return None
+        if any(_has_hooks(module) for module in self._model.module.modules()):
+            return "the model has forward hooks, which a graph would not call"
         forward = self._forward(bucket.tokens)
-        step = self._runtime.plan(hal.Batch([0], [0]), lane=0, bucket=bucket)
+        step = self._runtime.plan(hal.Batch(past=[0], new=[0]), lane=0, bucket=bucket)
         forward(step)  # Libraries may wait for the device while they set themselves up.
         try:
             with _waits_forbidden(self._runtime.driver.device):
@@ -67,6 +72,12 @@ class Graphs:
                 raise
             return "the model's own code waits for the device, as some experts' routing does"
         return None
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    """transformers' own hooks act only when hidden states or attention weights are asked for."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 import hal
+from hal.engines.transformers.model import PackedModel
 from hal.engines.transformers.pool import PageGroup
 
 # Of the free memory. The rest is left to activations, logits and the runtime's workspace.
@@ -30,10 +29,11 @@ class Sizes:
 class Caches:
     """A model's layers in cache groups: one per window, and one for all recurrent state."""
 
-    def __init__(self, layers: dict[str, hal.Spec], driver: hal.Driver, dtype: torch.dtype) -> None:
-        self._layers = layers
+    def __init__(self, model: PackedModel, driver: hal.Driver) -> None:
+        self._layers = layers = model.layers
+        self._shared = model.shared
         self._driver = driver
-        self._dtype = dtype
+        self._dtype = model.dtype
         self._members: dict[str, list[str]] = {}
         self.groups: dict[str, PageGroup] = {}
         for layer, spec in layers.items():
@@ -91,6 +91,7 @@ class Caches:
             self._layers,
             sizes.limits,
             dtype=self._dtype,
+            shared=self._shared,
             cache_groups=self._members,
             num_pages=sizes.pages or None,
             num_slots=sizes.limits.rows if self.has_state else None,
@@ -101,5 +102,6 @@ class Caches:
             counts[name] * part.bytes
             for name, layers in self._members.items()
             for layer in layers
+            if layer not in self._shared
             for part in self._driver.layout(self._layers[layer], limits, self._dtype).values()
         )

@@ -26,8 +26,18 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _MOST_NAMED = 4
 
-# Vision towers, and the layers of multi-token prediction. Neither has a say in a text's next token.
-_LEFT_OUT = re.compile(r"(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\.")
+# Neither these nor the layers of multi-token prediction have a say in a text's next token.
+TOWERS = (
+    "audio_tower",
+    "embed_audio",
+    "embed_vision",
+    "mm_projector",
+    "multi_modal_projector",
+    "vision_model",
+    "vision_tower",
+    "visual",
+)
+_LEFT_OUT = re.compile(rf"(^|\.)({'|'.join(TOWERS)}|mtp)\.")
 # Tables that the model computes from its configuration, which some checkpoints store too.
 _COMPUTED = re.compile(
     r"(^|\.)(rotary_emb\.inv_freq|position_ids|slope_rate|(query|key|diagonal)_decay)$"

@@ -1,6 +1,7 @@
 """Typed access to a configuration. A value that is missing or wrong is named."""
 
 import math
+import reprlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,17 @@ _SHORT_NAMES = {
 }
 
 
+def shown(value: object) -> str:
+    """A value for a message: short, however long or deeply nested it is."""
+    return f"{value!r:.80}" if isinstance(value, str) else f"{reprlib.repr(value):.80}"
+
+
 def parse_dtype(name: str, value: object, allowed: Sequence[torch.dtype] = FLOATS) -> torch.dtype:
     known = {dtype_name(dtype): dtype for dtype in allowed}
-    text = str(value).strip().lower().removeprefix("torch.")
+    text = str(value) if isinstance(value, str | torch.dtype) else ""
+    text = text.strip().lower().removeprefix("torch.")
     if (dtype := known.get(_SHORT_NAMES.get(text, text))) is None:
-        raise HalError(f"{name} is {value!r:.80}, and must be one of {', '.join(known)}")
+        raise HalError(f"{name} is {shown(value)}, and must be one of {', '.join(known)}")
     return dtype
 
 
@@ -54,7 +61,7 @@ class Fields:
         return key
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        raise HalError(f"{self.prefix}{key} is {self.values[key]!r:.80}, and must be {wanted}")
+        raise HalError(f"{self.prefix}{key} is {shown(self.values[key])}, and must be {wanted}")
 
     def size(self, *keys: str, least: int = 1, most: int = INT32_MAX) -> int:
         key = self.need(*keys)

@@ -6,12 +6,10 @@ import re
 import stat
 from typing import Any
 
-import numpy as np
-
 from hal.errors import HalError
+from hal.models.config.fields import shown
 
 MOST_BYTES = 16 * 2**20
-MOST_DEPTH = 64
 _FILE = "config.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -68,10 +66,10 @@ def _parse(data: bytes) -> dict[str, Any]:
     text = data.decode(json.detect_encoding(data), "replace")
     if not text.strip():
         raise HalError("is empty")
-    if _depth(text) > MOST_DEPTH:
-        raise HalError(f"is nested over {MOST_DEPTH} deep")
     try:
         found = json.loads(text, object_pairs_hook=_object)
+    except RecursionError:
+        raise HalError("is nested too deeply") from None
     except ValueError as error:
         raise HalError(f"is not JSON: {error}") from None
     if not isinstance(found, dict):
@@ -79,19 +77,10 @@ def _parse(data: bytes) -> dict[str, Any]:
     return found
 
 
-def _depth(text: str) -> int:
-    """Measured before parsing, because the parser recurses."""
-    codes = np.frombuffer(text.replace("\\\\", "").replace('\\"', "").encode(), np.uint8)
-    outside = codes[~np.logical_xor.accumulate(codes == ord('"'))]
-    change = np.zeros(256, np.int8)
-    change[list(b"[{")], change[list(b"]}")] = 1, -1
-    return int(change[outside].cumsum(dtype=np.int32).max(initial=0))
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
-            raise HalError(f"gives {key!r:.80} twice, as {found[key]!r:.80} and {value!r:.80}")
+            raise HalError(f"gives {shown(key)} twice, as {shown(found[key])} and {shown(value)}")
         found[key] = value
     return found

@@ -11,7 +11,7 @@ from hal.errors import INT32_MAX, HalError
 
 
 @dataclass(frozen=True)
-class Fit:
+class Capacity:
     groups: Mapping[str, Group]
     align: Alignment
     drafts: int

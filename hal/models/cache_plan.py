@@ -13,11 +13,11 @@ from hal.cache.groups import arrange
 from hal.errors import HalError, require_int
 from hal.limits import MOST_CONTEXT, MOST_DRAFTS, Limits
 from hal.models import report
-from hal.models.config.families import Model
+from hal.models.capacity import Capacity
 from hal.models.config.fields import parse_dtype
 from hal.models.config.source import load
 from hal.models.config.unserved import Unserved
-from hal.models.fit import Fit
+from hal.models.description import Description
 from hal.ops.base import FLOATS, Spec
 from hal.ops.paged import QUANTISED
 from hal.plugins.driver import Driver
@@ -76,31 +76,32 @@ def plan_cache(
     if not isinstance(config, str | os.PathLike | Mapping):
         raise HalError(f"config must be a path, a name on the Hub or a dict, not {config!r:.80}")
 
-    model = Model.read(config if isinstance(config, Mapping) else load(config))
-    specs, shared = model.layers(ranks, stored)
+    model = Description.read(config if isinstance(config, Mapping) else load(config))
+    specs, shared = model.specs(ranks=ranks, cache_dtype=stored), model.shared()
     stated = model.dtype if dtype is None else parse_dtype("dtype", dtype)
     working = stated or torch.bfloat16
     most = context or min(model.context or MOST_CONTEXT, MOST_CONTEXT)
-    limits = Limits(1, 1 + drafts, most, drafts)
+    limits = Limits(rows=1, tokens=1 + drafts, context=most, drafts=drafts)
     _, groups = arrange(
         specs, shared, {}, page_size, lambda spec, size: chosen.layout(spec, limits, working, size)
     )
-    fit = Fit(groups, Alignment.asked(align, chosen.aligns_every_part), drafts)
-    widest = fit.widest
+    alignment = Alignment.asked(align, chosen.aligns_every_part)
+    capacity = Capacity(groups=groups, align=alignment, drafts=drafts)
+    widest = capacity.widest
 
     length, counts = most, None
     if budget is not None:
-        length = context or max(1, fit.longest(budget, sequences or 1, most))
-        fit.require(budget, sequences or 1, length)
-        sequences = sequences or fit.most_sequences(budget, length)
+        length = context or max(1, capacity.longest(budget, sequences or 1, most))
+        capacity.require(budget, sequences or 1, length)
+        sequences = sequences or capacity.most_sequences(budget, length)
     known = bool(context or model.context or (budget and widest))
     if known or not widest:
         sequences = sequences or 1
-        counts = fit.counts(sequences, length, budget)
+        counts = capacity.counts(sequences, length, budget)
     elif sequences:
         raise HalError("the configuration lacks max_position_embeddings: give a context")
 
-    notes = list(_notes(model, specs, fit, None if context or not known else length))
+    notes = list(_notes(model, specs, capacity, None if context or not known else length))
     if stated is None:
         notes.append("The configuration lacks dtype and torch_dtype, so this plan is for bfloat16.")
     if not widest and (stored or page_size):
@@ -116,20 +117,20 @@ def plan_cache(
         "context": length if known else None,
         "sequences": sequences,
         "tokens": counts[widest.name] * widest.page_size if counts and widest else None,
-        "align": fit.align.pool,
-        **report.totals(groups, counts, fit.align),
+        "align": capacity.align.pool,
+        **report.totals(groups, counts, capacity.align),
         "groups": {
             name: {
                 "unit": group.unit,
                 "page_size": group.page_size if group.paged else None,
                 "window": group.window,
                 "bytes": report.group_bytes(group),
-                "per_sequence": fit.units(group, length) if counts else None,
+                "per_sequence": capacity.units(group, length) if counts else None,
                 "count": counts[name] if counts else None,
             }
             for name, group in groups.items()
         },
-        "layers": report.alike_layers(groups, working, fit.align),
+        "layers": report.alike_layers(groups, working, capacity.align),
         "runnable": not any(isinstance(spec, Unserved) for spec in specs.values()),
         "notes": notes,
     }
@@ -143,15 +144,19 @@ def plan_cache(
         "memory": budget,
         "align": align,
     }
-    return CachePlan(specs, options, figures)
+    return CachePlan(layers=specs, options=options, report=figures)
 
 
-def _notes(model: Model, specs: dict[str, Spec], fit: Fit, chosen: int | None) -> Iterator[str]:
+def _notes(
+    model: Description, specs: dict[str, Spec], capacity: Capacity, chosen: int | None
+) -> Iterator[str]:
     """`chosen` is the context, if the planner chose one."""
     for kind in sorted({type(s).__name__ for s in specs.values() if isinstance(s, Unserved)}):
         yield f"hal has no kernels for {kind} yet: it sizes these layers, and cannot run them."
+    if count := model.prediction_layers:
+        yield f"Multi-token prediction layers are left out: the model has {count}."
     if chosen and chosen != model.context:
         own = f"the model's is {model.context}" if model.context else "the model states none"
         yield f"The context is the longest that fits; {own}."
-    if any(group.window for group in fit.groups.values()):
+    if any(group.window for group in capacity.groups.values()):
         yield "Windows are sized for decode. A prefill step needs pages for its new tokens too."

@@ -1,0 +1,160 @@
+"""Run a transformers model with its sequence mixers on a hal step.
+
+The model sees one packed sequence, [1, T]. Projections, norms and rotary embedding stay its own.
+It is changed only for the length of a forward pass, so between steps it is an ordinary model.
+"""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.engines.transformers import attention
+from hal.engines.transformers.options import describe, unsupported
+from hal.engines.transformers.probe import probe
+from hal.engines.transformers.recurrent import RecurrentLayer, find_recurrent_layers
+
+_LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+
+
+def lock_of(module: Any) -> threading.RLock:
+    """Held by the thread that runs this model on hal."""
+    return _LOCKS.setdefault(module, threading.RLock())
+
+
+def device_of(module: Any) -> torch.device:
+    """The one device that holds a model's weights."""
+    devices: set[torch.device] = {weight.device for weight in module.parameters()}
+    if len(devices) != 1 or next(iter(devices)).type == "meta":
+        places = ", ".join(sorted(map(str, devices)))
+        raise hal.HalError(f"the model's weights are on {places}; load them all onto one device")
+    return devices.pop()
+
+
+def fingerprint(module: Any) -> list[Hashable]:
+    """Changes when a model's weights, layers, hooks or plain attributes do.
+
+    What was recorded or cached for a model holds only while this stays the same.
+    """
+
+    def mark(value: Any) -> Hashable:
+        if isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, Tensor):
+            return value.data_ptr(), value.dtype, 0 if value.is_inference() else value._version
+        if isinstance(value, dict):
+            return tuple(map(mark, value.values()))
+        return tuple(map(mark, value)) if isinstance(value, list | tuple | set) else id(value)
+
+    # Most attributes of a module are empty tables of hooks.
+    return [
+        mark(value) for each in module.modules() for value in vars(each).values() if value != {}
+    ]
+
+
+class PackedModel:
+    """A causal language model, as hal's layers. The caller keeps the module alive.
+
+    Attributes:
+        layers: The specs, by name, for `Driver.open`.
+        shared: Which layers read another's cache.
+        listed: Whether the specs come from the table of families, and not from a probe.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._module = weakref.ref(module)
+        self.dtype: torch.dtype = module.dtype
+        description = describe(module.config)
+        self.listed = description is not None
+        self.layers = description.specs() if description else probe(module)
+        self.shared = description.shared() if description else {}
+        self._attention_layers = [name for name in self.layers if name.endswith(".attn")]
+        self._recurrent_layers = find_recurrent_layers(module, self.layers)
+        self._changes = attention.attention_changes(module, self.layers)
+        own = module.get_base_model() if hasattr(module, "get_base_model") else module
+        self._keeps_logits = "logits_to_keep" in inspect.signature(own.forward).parameters
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def logits(self, step: hal.Step, *, keep: Tensor, **inputs: Any) -> Tensor:
+        """Run a step, and return the logits [len(keep), vocabulary] of the tokens that are kept.
+
+        `inputs` are the model's own, such as `input_ids` and `position_ids`, each of one sequence.
+        """
+        module = self.module
+        calls = _Calls(self, step)
+        forwards = [
+            (layer.module, "forward", partial(calls.recurrent, layer))
+            for layer in self._recurrent_layers
+        ]
+        if self._keeps_logits:
+            inputs["logits_to_keep"] = keep
+        with (
+            lock_of(module),
+            attention.attention_function(module, calls.attention),
+            attention.replaced(self._changes + forwards),
+        ):
+            output = module(**inputs, use_cache=False, return_dict=True)
+        # A mixer that was missed would blend the packed sequences without any error.
+        found = calls.attention_calls + calls.recurrent_calls
+        expected = len(self._attention_layers) + len(self._recurrent_layers)
+        if found != expected:
+            raise unsupported(module.config, f"{found} of its {expected} mixers called hal")
+        logits: Tensor = output.logits[0]
+        return logits if self._keeps_logits else logits[keep]
+
+
+class _Calls:
+    """What the modules call in one forward pass. Attention layers are known by their order."""
+
+    def __init__(self, model: PackedModel, step: hal.Step) -> None:
+        self._model, self._step = model, step
+        self._thread = threading.get_ident()
+        self.attention_calls = 0
+        self.recurrent_calls = 0
+
+    def recurrent(self, layer: RecurrentLayer, hidden_states: Tensor, **_cache: Any) -> Any:
+        self._check_thread()
+        self.recurrent_calls += 1
+        return layer.forward(self._step, hidden_states)
+
+    def attention(
+        self,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
+        **keywords: Any,
+    ) -> tuple[Tensor, None]:
+        """transformers' interface: tensors [1, H, T, D] in, and ([1, T, H, Dv], weights) out."""
+        self._check_thread()
+        model = self._model
+        if attention_mask is not None:
+            raise unsupported(model.module.config, "it builds an attention mask of its own")
+        if self.attention_calls == len(model._attention_layers):
+            raise unsupported(model.module.config, "it attends more often than it has layers")
+        name = model._attention_layers[self.attention_calls]
+        self.attention_calls += 1
+        spec = model.layers[name]
+        q, k, v = (x[0].transpose(0, 1).to(model.dtype) for x in (query, key, value))
+        if isinstance(spec, hal.LatentAttention):
+            project = module.kv_b_proj
+            out = attention.attend_latent(self._step, name, spec, project, q, k, v, keywords)
+        else:
+            assert isinstance(spec, hal.Attention)
+            new_k, new_v = (None, None) if name in model.shared else (k, v)
+            out = attention.attend(self._step, name, spec, q, new_k, new_v, keywords)
+        return out[None].to(value.dtype), None
+
+    def _check_thread(self) -> None:
+        if threading.get_ident() != self._thread:
+            raise hal.HalError("another thread is running this model on hal; take turns with it")
