@@ -13,6 +13,8 @@ DRIVER := cuda
 report = "$(abspath $(REPORTS))/$(1)"
 kit = conformance --driver $(1) --json $(call report,$(1)$(2).json) \
 	--junit $(call report,$(1)$(2).xml) $(KIT_ARGS)
+emulated = TRITON_INTERPRET=1 PYTHONPATH=tests $(BIN)/hal $(call kit,$(1)) --device cpu \
+	--preload quick_interpreter
 
 .PHONY: matrix support test-core test-cpu test-cuda test-example test-device compile-models
 .PHONY: demo test test-rocm test-ascend test-vllm test-vllm-newest test-vendors compile-matrix format
@@ -37,10 +39,10 @@ test-cpu: $(INSTALLED) | $(REPORTS)
 	$(BIN)/hal $(call kit,cpu)
 
 test-cuda: $(INSTALLED) | $(REPORTS)
-	TRITON_INTERPRET=1 $(BIN)/hal $(call kit,cuda) --device cpu --one-dtype
+	$(call emulated,cuda) --one-dtype
 
 test-rocm: $(INSTALLED) | $(REPORTS)
-	TRITON_INTERPRET=1 $(BIN)/hal $(call kit,rocm) --device cpu --quick
+	$(call emulated,rocm) --quick
 	$(BIN)/pytest -q --driver rocm tests/contract/test_built_in.py $(PYTEST_ARGS)
 
 test-ascend: export LD_LIBRARY_PATH := $(CURDIR)/$(ASCEND)/placeholders

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -31,8 +32,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    sys.path.insert(0, str(config.rootpath / "tests"))
+    if os.environ.get("TRITON_INTERPRET") and find_spec("triton"):
+        importlib.import_module("quick_interpreter")
     if "ascend" in (config.getoption("driver") or ()):
-        sys.path.insert(0, str(config.rootpath / "tests"))
         importlib.import_module("ascend.plugin")
 
 

@@ -82,7 +82,7 @@ def jobs_for(target: str, cases: Any) -> dict[str, Job]:
         found[" ".join([kernel.__name__, pointee[1:], *tile]).replace("=True", "")] = job
 
     driver = CudaDriver(torch.device("cpu"))
-    driver._machine = machine
+    driver.machine = machine
     with patch.object(program, "_load", note):
         for spec, dtype, drafts in cases(machine):
             limits = hal.Limits(1, 512, 1024, drafts)

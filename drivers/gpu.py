@@ -56,7 +56,7 @@ class TritonDriver(hal.Driver):
             device = torch.device("cuda", index)
             properties = torch.cuda.get_device_properties(device)
         super().__init__(device)
-        self._machine = self._describe(properties)
+        self.machine = self._describe(properties)
         self._index = None if properties is None else device.index
         self._stream: tuple[int, torch.Stream | None] = -1, None  # the last, and its handle
 
@@ -65,11 +65,11 @@ class TritonDriver(hal.Driver):
         """The GPU with these properties, or given None, the one to emulate."""
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()} for {self._machine.architecture}"
+        return f"{super().__repr__()} for {self.machine.architecture}"
 
     @property
     def fp8_dtype(self) -> torch.dtype | None:
-        return next(iter(self._machine.fp8), None)
+        return next(iter(self.machine.fp8), None)
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
         from .triton_kernels import KERNELS  # loads Triton, which listing drivers must not
@@ -97,9 +97,3 @@ class TritonDriver(hal.Driver):
         with torch.cuda.device(self.device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
             result = function()
         return graph.replay, result
-
-
-def machine_of(driver: hal.Driver) -> Machine:
-    if not isinstance(driver, TritonDriver):
-        raise hal.HalError(f"the Triton kernels serve the cuda and rocm drivers, not the {driver}")
-    return driver._machine

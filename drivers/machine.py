@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+import hal
+
 KIB = 1024
 # Bytes of shared memory that one program may use. An NVIDIA device reports its own.
 SHARED = {
@@ -39,3 +41,11 @@ class Machine(NamedTuple):
         if self.architecture == "gfx950" or (self.nvidia and int(self.architecture[3:]) >= 89):
             return torch.float8_e4m3fn, torch.float8_e5m2
         return (torch.float8_e5m2,) if self.nvidia else ()
+
+
+def machine_of(driver: hal.Driver) -> Machine:
+    """Any driver that has a `machine` can run the Triton kernels."""
+    machine = getattr(driver, "machine", None)
+    if not isinstance(machine, Machine):
+        raise hal.HalError(f"the Triton kernels need a `machine`, and the {driver} has none")
+    return machine

@@ -35,7 +35,7 @@ class CudaDriver(TritonDriver):
         return super().unavailable()
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        return ranked(self._machine.architecture, super().kernels())
+        return ranked(self.machine.architecture, super().kernels())
 
     def _describe(self, properties: Any) -> Machine:
         if properties is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 import hal
 from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Column, Rows, Setup
 
-from ..gpu import machine_of
+from ..machine import machine_of
 from . import fa3_operator
 from .library import LibraryKernel, Pool, capability, most_new, most_rows, readable
 from .paged import PagedKernel, cache_unserved, latent_unserved

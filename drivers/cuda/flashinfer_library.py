@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hal.plugins import Setup
 
-from ..gpu import machine_of
+from ..machine import machine_of
 from .library import capability, most_rows, most_tokens
 
 LEAST_RELEASE = "0.7.6.post1"  # the one that vLLM pins

@@ -18,7 +18,7 @@ from torch import Tensor
 import hal
 from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Rows, Setup, spans, to_device
 
-from ..gpu import machine_of
+from ..machine import machine_of
 from . import flashinfer_library as flashinfer
 from .library import Pool, most_rows, most_tokens, readable, sizes_unserved
 from .paged import PagedKernel, cache_unserved, latent_unserved

@@ -10,7 +10,7 @@ from torch import Tensor
 import hal
 from hal.plugins import Kernel, Rows, Setup
 
-from ..gpu import machine_of
+from ..machine import machine_of
 from . import trial
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)

@@ -67,7 +67,7 @@ def test_a_gpu_without_bfloat16_units_is_refused(machine):
 def test_an_unknown_amd_chip_falls_back_and_says_why():
     driver = RocmDriver(torch.device("cpu"))
     chip = SimpleNamespace(gcnArchName="gfx1100", multi_processor_count=48)
-    driver._machine = driver._describe(chip)
+    driver.machine = driver._describe(chip)
     text = explained(driver, hal.CausalConv(8, 4))
     assert "torch-conv (fallback)\n    triton-conv declined: it has no tiles for gfx1100" in text
 

@@ -19,16 +19,17 @@ def attend():
 
 
 def test_it_changes_no_bit_and_nothing_of_triton(monkeypatch):
-    from hal_drivers.triton_kernels import interpreter as ours
+    import quick_interpreter
     from triton.runtime import interpreter
 
     def state():
         return dict(vars(interpreter)), interpreter.interpreter_builder.options
 
+    assert interpreter.GridExecutor.__call__ is quick_interpreter.quick_launch
     before, quick = state(), attend()
     assert state() == before
-    with pytest.raises(TypeError):
-        ours.launch(None, 1)
+    with pytest.raises(AttributeError):
+        quick_interpreter.quick_launch(None)
     assert state() == before
-    monkeypatch.setattr(ours, "launch", lambda kernel, programs, *args: kernel[programs,](*args))
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", quick_interpreter.plain_launch)
     assert torch.equal(attend(), quick)

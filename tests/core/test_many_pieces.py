@@ -14,7 +14,7 @@ KEYS = 10_000
 def test_every_piece_counts_wherever_the_highest_score_lies(highest):
     driver = hal.select("cuda", device=None if torch.cuda.is_available() else "cpu")
     if driver.emulated:
-        driver._machine = Machine("sm_90", 132, SHARED["sm_90"])
+        driver.machine = Machine("sm_90", 132, SHARED["sm_90"])
     options = {"dtype": torch.float16, "num_pages": KEYS // 16, "kernels": ["triton-*"]}
     runtime = driver.open({"a": SPEC}, hal.Limits(rows=1, tokens=1, context=KEYS), **options)
     torch.manual_seed(0)

@@ -70,7 +70,7 @@ def leading(name):
     driver = Leading(subject)
     with contextlib.ExitStack() as stack:
         if ON_A_GPU:
-            if name == "fa3-standalone" or driver._machine.architecture != subject.architecture:
+            if name == "fa3-standalone" or driver.machine.architecture != subject.architecture:
                 pytest.skip(f"{name} is only emulated on this GPU")
         elif subject.build:
             stack.enter_context(fa3.installed(subject.build))

@@ -17,7 +17,7 @@ MLA_HEADS = hal.RaggedAttention(2, 2, 192, 128)
 
 def chip(architecture, pretend=False):
     driver = CudaDriver(torch.device("cpu"))
-    driver._machine, driver._emulates_libraries = Machine.emulating(architecture), pretend
+    driver.machine, driver._emulates_libraries = Machine.emulating(architecture), pretend
     return driver
 
 

@@ -58,7 +58,7 @@ def test_a_job_outside_the_limits_goes_to_the_next_kernel(subject, spec, options
 @pytest.mark.parametrize("subject, other", [("fa3", "sm_100"), ("trtllm", "sm_120")])
 def test_another_architecture_is_named(subject, other):
     with leading(subject) as driver:
-        driver._machine = driver._machine.emulating(other)
+        driver.machine = driver.machine.emulating(other)
         assert f", not {other}" in explain(driver, HEADS)
 
 
@@ -135,7 +135,7 @@ def test_a_build_that_differs_is_declined(schema, implementation, reason, monkey
     monkeypatch.setattr(fa3_operator, "load", fa3_operator.load.__wrapped__)
     with leading("trtllm") as driver, fa3.installed("_vllm_fa3_C", schema, implementation):
         driver.subject = driver.subject._replace(library="fa3")
-        driver._machine = driver._machine.emulating("sm_90")
+        driver.machine = driver.machine.emulating("sm_90")
         report = explain(driver, replace(GQA, soft_cap=30.0), page_size=64)
     assert reason in report and "long: torch-attention" in report
 

@@ -21,17 +21,18 @@ from hal.plugins import (
     Setup,
 )
 
-from ...gpu import machine_of
+from ...machine import machine_of
+from ..common.arguments import Tokens
 from ..common.program import (
     INT,
     ROWS,
     SCALE,
+    VECTOR,
     VECTOR_BYTES,
     Signature,
     TritonKernel,
     by_cache,
     cdiv,
-    floats_type,
     padded,
     pointer,
     unreadable,
@@ -39,8 +40,8 @@ from ..common.program import (
     view_type,
 )
 from . import tiles
-from .kernel import CUT_FIELDS, LEAST_SHARE, attend_shares, attend_tiles, combine
-from .language import Columns, Constants
+from .kernel import CUT_FIELDS, LEAST_SHARE, Partial, attend_shares, attend_tiles, combine
+from .language import Columns, Constants, LogTotals
 from .pages import part_type, part_view
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
@@ -126,17 +127,17 @@ class _Softmax(TritonKernel[S]):
         self._no_numbers = self.floats(None), self.scale(None), self.scale(None)
 
     def _flat(self, width: int) -> Signature:
-        return view_type(self.setup.dtype, width, 2)
+        return Tokens(*view_type(self.setup.dtype, width, 2))
 
     def _compile(self, **types: Signature) -> None:
         floats, sizes = pointer(torch.float32), self._sizes
         types |= {
             "out": self._flat(sizes.values.count),
-            "lse": (pointer(torch.float32, 4), INT),
-            "sinks": floats_type(1),
+            "lse": LogTotals(pointer(torch.float32, 4), INT),
+            "sinks": VECTOR,
             "k_scale": SCALE,
             "v_scale": SCALE,
-            "partial": (floats, floats, pointer(torch.int32)),
+            "partial": Partial(floats, floats, pointer(torch.int32)),
             "rows": ROWS,
         }
         if self._long:

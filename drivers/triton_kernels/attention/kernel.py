@@ -6,6 +6,8 @@ shares, and a program owns one share for one key head and tile. So a batch takes
 total length, however that is spread over the rows. Rows that were cut are joined by `combine`.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -18,6 +20,14 @@ ALL_KEYS = tl.constexpr(2**31 - 1)
 SCANNED = tl.constexpr(256)  # rows at a time
 CUT_FIELDS = tl.constexpr(4)  # ints that describe the row which a share leaves unfinished
 FEW_PIECES = tl.constexpr(4)  # most cut rows of a full batch have no more, and take a shorter path
+
+
+class Partial(NamedTuple):
+    """What the programs of `attend_shares` leave for `combine`."""
+
+    results: Any
+    log_totals: Any
+    cuts: Any
 
 
 @triton.jit
@@ -40,7 +50,7 @@ def attend_tiles(
 @inline
 def _units(rows: Args, row: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A row's first block, and its work: one unit to get going, then one for each block."""
-    entry, listed = entry_of(rows, row), row < rows[2]
+    entry, listed = entry_of(rows, row), row < rows.length
     new, past = tl.load(entry + NEW, listed, 0), tl.load(entry + PAST, listed, 0)
     first = first_seen(past, S) // S.keys
     return first, tl.where(new > 0, 1 + tl.cdiv(past + new, S.keys) - first, 0).to(tl.int64)
@@ -52,13 +62,13 @@ def _share(
 ) -> tuple[tl.tensor, ...]:
     """A share's units, the range of rows that it meets, and its first row's units before it."""
     total = tl.zeros([], tl.int64)
-    for low in steps(0, rows[2], SCANNED):
+    for low in steps(0, rows.length, SCANNED):
         total += tl.sum(_units(rows, low + tl.arange(0, SCANNED), S)[1], 0)
     size = tl.maximum(tl.cdiv(total, shares), LEAST_SHARE)
     begin = number * size
     first, stop = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
     skipped, reached = begin, tl.zeros([], tl.int64)
-    for low in steps(0, rows[2], SCANNED):
+    for low in steps(0, rows.length, SCANNED):
         units = _units(rows, low + tl.arange(0, SCANNED), S)[1]
         ends = reached + tl.cumsum(units, 0)
         first += tl.sum((ends <= begin).to(tl.int32), 0)
@@ -96,13 +106,15 @@ def attend_shares(
         else:
             cell = (2 * program + begins.to(tl.int32)) * S.pairs + tl.arange(0, S.pairs)
             column = tl.arange(0, S.values.block)[None, :]
-            tl.store(partial[0] + cell[:, None] * S.values.block + column, result, live[:, None])
-            tl.store(partial[1] + cell, log_total, live)
+            tl.store(
+                partial.results + cell[:, None] * S.values.block + column, result, live[:, None]
+            )
+            tl.store(partial.log_totals + cell, log_total, live)
             if begins:
                 cut_row, pieces = cut_row + row, tl.cdiv(start + units, size).to(tl.int32)
         start += units
     if shares > 1:
-        entry, cut = entry_of(rows, cut_row), partial[2] + program * CUT_FIELDS
+        entry, cut = entry_of(rows, cut_row), partial.cuts + program * CUT_FIELDS
         tl.store(cut, pieces)
         tl.store(cut + 1, tl.load(entry + START))
         tl.store(cut + 2, tl.where(pieces > 0, tl.load(entry + NEW), 0))
@@ -119,10 +131,12 @@ def _join(
     for low in steps(0, pieces, block):
         piece = low + tl.arange(0, block)
         cell = (2 * (owner + piece * tiles * S.kv_heads) + (piece == 0)) * S.pairs + place
-        own = tl.load(partial[1] + cell, piece < pieces, float("-inf"))
+        own = tl.load(partial.log_totals + cell, piece < pieces, float("-inf"))
         column = tl.arange(0, S.values.block)[None, :]
         x = tl.load(
-            partial[0] + cell[:, None] * S.values.block + column, (piece < pieces)[:, None], 0.0
+            partial.results + cell[:, None] * S.values.block + column,
+            (piece < pieces)[:, None],
+            0.0,
         )
         new_top = tl.maximum(top, tl.max(own, 0))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -140,7 +154,7 @@ def combine(
     """A program owns one pair of the row that a program of `attend_shares` left unfinished."""
     owner, place = tl.program_id(0) // pairs, tl.program_id(0) % pairs
     kv_head, pair = owner % S.kv_heads, owner // S.kv_heads % tiles * S.pairs + place
-    cut = partial[2] + owner * CUT_FIELDS
+    cut = partial.cuts + owner * CUT_FIELDS
     if S.follows and not INTERPRETED:
         gdc_wait()
     pieces, start, new = tl.load(cut), tl.load(cut + 1), tl.load(cut + 2)

@@ -6,6 +6,7 @@ rotary key.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -17,6 +18,7 @@ from ..common.language import (
     PAST,
     START,
     Args,
+    at_token,
     dot,
     inline,
     load_floats,
@@ -59,6 +61,13 @@ class Constants:
     follows: bool = False  # this is that `combine`
 
 
+class LogTotals(NamedTuple):
+    """A call's dense LSE [tokens, heads]."""
+
+    base: Any
+    wanted: Any
+
+
 @inline
 def _load(base: tl.tensor, live: tl.tensor, dtype: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     column = tl.arange(0, C.block)[None, :]
@@ -71,7 +80,7 @@ def _places(
     rows: Args, first_key: tl.tensor, begin: tl.tensor, held: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The pages and offsets of a block of keys, leaving the loop as little arithmetic as may be."""
-    key, table = tl.arange(0, S.keys), rows[0] + first_key
+    key, table = tl.arange(0, S.keys), rows.base + first_key
     if S.page_size == 0:
         page, offset = tl.zeros([], tl.int32) + begin, key
     elif S.page_size % S.keys == 0:
@@ -92,13 +101,18 @@ def _source(
 ) -> Args:  # fmt: skip
     """For `_load_keys`: one head's columns, with the strides of a page and of a key."""
     if S.page_size > 0:
-        source = keys[0] + head * keys[3] + C.first, keys[1], keys[2]
+        source = keys.base + head * keys.head_stride + C.first, keys.page_stride, keys.token_stride
     else:  # a key is a page
-        base = keys[0] + head * keys[2] + first_key.to(tl.int64) * keys[1] + C.first
+        base = (
+            keys.base
+            + head * keys.head_stride
+            + first_key.to(tl.int64) * keys.token_stride
+            + C.first
+        )
         if S.descriptors:
             shape = [tl.maximum(high, 1), C.count]
-            base = tl.make_tensor_descriptor(base, shape, [keys[1], 1], [S.keys, C.block])
-        source = base, keys[1], keys[1]
+            base = tl.make_tensor_descriptor(base, shape, [keys.token_stride, 1], [S.keys, C.block])
+        source = base, keys.token_stride, keys.token_stride
     return source
 
 
@@ -107,12 +121,13 @@ def _load_keys(
     source: Args, page: tl.tensor, offset: tl.tensor, held: tl.tensor, dtype: tl.constexpr,
     C: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    base, page_stride, token_stride = source
     if S.descriptors:
-        x = source[0].load([page.to(tl.int32), 0])
+        x = base.load([page.to(tl.int32), 0])
     else:
         column = tl.arange(0, C.block)[None, :]
-        within = source[0] + (offset * source[2])[:, None] + column
-        moved = page * source[1] if S.page_size % S.keys == 0 else (page * source[1])[:, None]
+        within = base + (offset * token_stride)[:, None] + column
+        moved = page * page_stride if S.page_size % S.keys == 0 else (page * page_stride)[:, None]
         x = tl.load(within + moved, held[:, None] & (column < C.count), 0.0)
     return narrow(x, dtype)
 
@@ -123,11 +138,13 @@ def store(
     log_total: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     column = tl.arange(0, S.values.block)[None, :]
-    target = out[0] + (token * out[1] + head * out[2])[:, None] + column
+    target = out.base + (token * out.token_stride + head * out.head_stride)[:, None] + column
     mask = live[:, None] & (column < S.values.count)
-    tl.store(target, narrow(result, out[0].dtype.element_ty), mask)
+    tl.store(target, narrow(result, out.base.dtype.element_ty), mask)
     tl.store(
-        lse[0] + token * (S.kv_heads * S.group) + head, log_total * LN2, when(lse[1] != 0, live)
+        lse.base + token * (S.kv_heads * S.group) + head,
+        log_total * LN2,
+        when(lse.wanted != 0, live),
     )
 
 
@@ -161,17 +178,22 @@ def attend(
     clear_low = first_seen(past + last, S)  # every pair sees the keys between these
     clear_high = tl.minimum(high, past + first + 1) if S.causal else high
 
-    dtype: tl.constexpr = q[0].dtype.element_ty
-    query = _load(q[0] + token * q[1] + head * q[2], live, dtype, S.main)
+    dtype: tl.constexpr = q.base.dtype.element_ty
+    query = _load(at_token(q, token, head), live, dtype, S.main)
     if S.tail.count > 0:
-        query_tail = _load(q_tail[0] + token * q_tail[1] + head * q_tail[2], live, dtype, S.tail)
+        query_tail = _load(
+            at_token(q_tail, token, head),
+            live,
+            dtype,
+            S.tail,
+        )
         tails = _source(k_tail, kv_head, first_key, high, S.tail, S)
     keys = _source(k, kv_head, first_key, high, S.main, S)
     values = _source(v, kv_head, first_key, high, S.values, S)
     top = tl.full([S.pairs], float("-inf"), tl.float32)  # in base 2
     total = tl.zeros([S.pairs], tl.float32)
     if S.sinks:
-        top = tl.where(with_sink, load_floats(sinks, head * sinks[2], live) * LOG2E, top)
+        top = tl.where(with_sink, load_floats(sinks, head * sinks.stride, live) * LOG2E, top)
         total = tl.where(top == float("-inf"), 0.0, 1.0)
     if S.quantised:
         key_scale = load_scale(k_scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,7 +11,7 @@ from torch import Tensor
 from hal.plugins import Cache, Merge, MergeCall
 
 from ..common.language import Args, inline, load_floats, steps, store_floats
-from ..common.program import STRIDE, TritonKernel, cdiv, floats_type
+from ..common.program import HEAD_FLOATS, STRIDE, TritonKernel, cdiv, floats_type
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,19 @@ class Constants:
     stages: int = 1
 
 
+class Outputs(NamedTuple):
+    """Floats [tokens, heads, width] of the type that `code` names."""
+
+    base: Any
+    code: Any
+    token_stride: Any
+    head_stride: Any
+    column_stride: Any
+
+
 @inline
 def _at(floats: Args, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return token * floats[2] + head * floats[3]
+    return token * floats.token_stride + head * floats.head_stride
 
 
 @triton.jit
@@ -44,9 +55,11 @@ def merge(
     for low in steps(0, width, S.columns):
         column = (low + tl.arange(0, S.columns)).to(tl.int64)
         mask = live & (column < width)
-        x = load_floats(out_a, _at(out_a, token, head) + column * out_a[4], mask & has_a)
-        y = load_floats(out_b, _at(out_b, token, head) + column * out_b[4], mask & has_b)
-        store_floats(out, _at(out, token, head) + column * out[4], (x * a + y * b) / total, mask)
+        x = load_floats(out_a, _at(out_a, token, head) + column * out_a.column_stride, mask & has_a)
+        y = load_floats(out_b, _at(out_b, token, head) + column * out_b.column_stride, mask & has_b)
+        store_floats(
+            out, _at(out, token, head) + column * out.column_stride, (x * a + y * b) / total, mask
+        )
 
 
 class TritonMerge(TritonKernel[Merge]):
@@ -56,7 +69,8 @@ class TritonMerge(TritonKernel[Merge]):
     alignment = 1
 
     def bind(self, caches: Sequence[Cache]) -> None:
-        types = {name: floats_type(3 if "out" in name else 2) for name in MergeCall._fields}
+        outputs = Outputs(*floats_type(3))
+        types = {name: outputs if "out" in name else HEAD_FLOATS for name in MergeCall._fields}
         self._merge = self.compile(merge, Constants(), pairs=STRIDE, **types)
 
     def run(self, plan: None, call: MergeCall, cache: Cache, workspace: Tensor) -> None:

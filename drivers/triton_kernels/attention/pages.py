@@ -15,6 +15,7 @@ from torch import Tensor
 import hal
 from hal.plugins import QUANTISED, Cache, Gather, Rows, Setup, Write
 
+from ..common.arguments import Pages, Tokens
 from ..common.language import KEYS, NEW, PAST, START, Args, find_row, inline, load_scale, narrow
 from ..common.program import (
     INTERPRETED,
@@ -59,10 +60,10 @@ def _addresses(
     """Of this program's columns in the activation and in the cache, and which of them exist."""
     column = tl.program_id(0) % S.blocks * S.columns + tl.arange(0, S.columns)[None, :]
     head, inner = (column // F.width).to(tl.int64), column % F.width
-    cell = page.to(tl.int64) * part[1] + offset.to(tl.int64) * part[2]
+    cell = page.to(tl.int64) * part.page_stride + offset.to(tl.int64) * part.token_stride
     return (
-        flat[0] + token.to(tl.int64) * flat[1] + head * flat[2] + inner,
-        part[0] + cell + head * part[3] + inner,
+        flat.base + token.to(tl.int64) * flat.token_stride + head * flat.head_stride + inner,
+        part.base + cell + head * part.head_stride + inner,
         column < F.heads * F.width,
     )
 
@@ -78,7 +79,7 @@ def _write(
     if F.most > 0:
         x = tl.div_rn(x.to(tl.float32), load_scale(scale))
         x = tl.clamp(x, -F.most, F.most, tl.PropagateNan.ALL)
-    tl.store(target, narrow(x, part[0].dtype.element_ty), live & exists)
+    tl.store(target, narrow(x, part.base.dtype.element_ty), live & exists)
 
 
 @triton.jit
@@ -102,7 +103,7 @@ def _gather(
     x = tl.load(source, live & exists, 0.0)
     if F.most > 0:
         x = x.to(tl.float32) * load_scale(scale)
-    tl.store(target, narrow(x, targets[0].dtype.element_ty), live & exists)
+    tl.store(target, narrow(x, targets.base.dtype.element_ty), live & exists)
 
 
 @triton.jit
@@ -114,7 +115,7 @@ def gather(
     index = tile * S.tokens + tl.arange(0, S.tokens)[:, None]
     live = index < tl.load(entry + NEW)
     token, position = tl.load(entry + START) + index, tl.load(entry + PAST) + index
-    page = tl.load(rows[0] + tl.load(entry + KEYS) + position // S.page_size, live, 0)
+    page = tl.load(rows.base + tl.load(entry + KEYS) + position // S.page_size, live, 0)
     _gather(a, part_a, scale_a, token, page, position % S.page_size, live, S.first, S)
     _gather(b, part_b, scale_b, token, page, position % S.page_size, live, S.second, S)
 
@@ -122,7 +123,7 @@ def gather(
 def part_type(setup: Setup[Any], name: str, caches: Sequence[Cache]) -> Signature:
     """Of `part_view(cache[name])`."""
     part = setup.parts[name]
-    return view_type(part.dtype, part.shape[-1], 3, (cache[name] for cache in caches))
+    return Pages(*view_type(part.dtype, part.shape[-1], 3, (cache[name] for cache in caches)))
 
 
 def part_view(part: Tensor) -> tuple[Any, ...]:
@@ -147,7 +148,7 @@ class _PageCopy(TritonKernel[hal.Spec]):
             heads, width = (1, *part.shape[1:])[-2:]
             most = torch.finfo(part.dtype).max if part.dtype in QUANTISED else 0.0
             forms.append(Form(heads, width, most))
-            types[letter] = view_type(self.setup.dtype, width, 2)
+            types[letter] = Tokens(*view_type(self.setup.dtype, width, 2))
             types[f"part_{letter}"] = part_type(self.setup, name, caches)
             types[f"scale_{letter}"] = SCALE
         widest = max(form.heads * form.width for form in forms)

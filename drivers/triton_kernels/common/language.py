@@ -10,7 +10,7 @@ from hal.plugins import Column
 
 from . import program
 
-Args: TypeAlias = tl.tuple  # a pointer with its strides, or several of those
+Args: TypeAlias = tl.tuple  # a tuple, mostly with the fields of a class in `arguments`
 
 INTERPRETED = tl.constexpr(program.INTERPRETED)
 ABSENT = tl.constexpr(program.ABSENT)
@@ -89,7 +89,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 @inline
 def load_floats(floats: Args, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """As float32, whichever type the code in `floats` names; 0 if masked or absent."""
-    base, code = floats[0], floats[1]
+    base, code = floats[:2]
     wide = tl.load(base.to(tl.pointer_type(tl.float32)) + offsets, when(code == 0, mask), 0.0)
     half = (code == 1) | (code == 2)
     bits = tl.load(base.to(tl.pointer_type(tl.int16)) + offsets, when(half, mask), 0)
@@ -99,7 +99,7 @@ def load_floats(floats: Args, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @inline
 def store_floats(floats: Args, offsets: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    base, code = floats[0], floats[1]
+    base, code = floats[:2]
     if code == 0:
         tl.store(base.to(tl.pointer_type(tl.float32)) + offsets, x, mask)
     elif code == 1:
@@ -110,13 +110,21 @@ def store_floats(floats: Args, offsets: tl.tensor, x: tl.tensor, mask: tl.tensor
 
 @inline
 def load_scale(scale: Args) -> tl.tensor:
-    return tl.where(scale[1] == ABSENT, scale[2], load_floats(scale, 0, scale[1] != ABSENT))
+    return tl.where(
+        scale.code == ABSENT, scale.constant, load_floats(scale, 0, scale.code != ABSENT)
+    )
+
+
+@inline
+def at_token(x: Args, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """The address of one head of a token of an activation."""
+    return x.base + token * x.token_stride + head * x.head_stride
 
 
 @inline
 def entry_of(rows: Args, row: tl.tensor) -> tl.tensor:
     """The address of a row's entry, to which a column is added."""
-    return rows[0] + rows[1] + row * COLUMNS
+    return rows.base + rows.offset + row * COLUMNS
 
 
 @inline
@@ -139,11 +147,11 @@ def find_row(
     """
     found = tl.zeros([128], tl.int32)
     begins = tl.zeros([128], tl.int32)
-    for low in steps(0, rows[2], 128):
+    for low in steps(0, rows.length, 128):
         row = low + tl.arange(0, 128)
-        packed = tl.load(entry_of(rows, row) + PACKED, row < rows[2], 0)
+        packed = tl.load(entry_of(rows, row) + PACKED, row < rows.length, 0)
         first = (packed.to(tl.int64) * per_token // size).to(tl.int32) + row
-        reached = (row < rows[2]) & (first <= tile)
+        reached = (row < rows.length) & (first <= tile)
         found = tl.where(reached, row, found)
         begins = tl.where(reached, first, begins)
     return entry_of(rows, tl.max(found, 0)), tile - tl.max(begins, 0)

@@ -22,9 +22,8 @@ from triton.compiler import ASTSource
 import hal
 from hal.plugins import QUANTISED, SPAN, Cache, Kernel, Scale, Setup
 
-from ...gpu import machine_of
-from ...machine import Machine
-from .. import interpreter
+from ...machine import Machine, machine_of
+from .arguments import Checks, HeadFloats, RowTable, Scalar, Vector
 
 S = TypeVar("S", bound=hal.Spec)
 T = TypeVar("T")
@@ -53,8 +52,8 @@ class Type(NamedTuple):
 Signature: TypeAlias = Type | tuple["Signature", ...]
 
 INT, STRIDE = Type("i32"), Type("i64")
-ROWS = (Type("*i32", VECTOR_BYTES), INT, INT)
-CHECKS = (Type("*i64", 8), INT, INT)  # of `checks_of`
+ROWS = RowTable(Type("*i32", VECTOR_BYTES), INT, INT)
+CHECKS = Checks(Type("*i64", 8), INT, INT)  # of `checks_of`
 
 
 def pointer(dtype: torch.dtype, align: int = VECTOR_BYTES) -> Type:
@@ -94,7 +93,8 @@ def floats_type(strides: int) -> tuple[Type, ...]:
     return Type("*i16", 2), INT, *[STRIDE] * strides
 
 
-SCALE = (*floats_type(0), Type("fp32"))
+SCALE = Scalar(Type("*i16", 2), INT, Type("fp32"))
+VECTOR, HEAD_FLOATS = Vector(*floats_type(1)), HeadFloats(*floats_type(2))
 
 
 class Program:
@@ -105,9 +105,7 @@ class Program:
         self._scratch = getattr(getattr(kernel, "metadata", None), "global_scratch_size", 0)
 
     def __call__(self, programs: int, *args: Any) -> None:
-        if INTERPRETED:
-            interpreter.launch(self._kernel, programs, *args, self._constants)
-        elif torch.cuda.current_device() != self._device.index:
+        if torch.cuda.current_device() != self._device.index:
             with torch.cuda.device(self._device):
                 self(programs, *args)
         elif self._scratch:
@@ -131,20 +129,48 @@ class Program:
         self._kernel[programs, 1, 1](*args, self._constants)
 
 
+class InterpretedProgram(Program):
+    """The interpreter takes no signature, so each launch's tuples get their fields' names here."""
+
+    def __init__(
+        self, device: torch.device, kernel: Any, constants: Any, types: tuple[Signature, ...]
+    ) -> None:
+        super().__init__(device, kernel, constants)
+        self._types = types
+
+    def __call__(self, programs: int, *args: Any) -> None:
+        self._kernel[programs, 1, 1](*_named(args, self._types), self._constants)
+
+
+def _like(model: tuple[Any, ...], items: Iterable[Any]) -> Any:
+    """A tuple with the model's fields, if that has any."""
+    return getattr(model, "_make", tuple)(items)
+
+
+def _named(value: Any, types: Signature) -> Any:
+    if isinstance(types, Type):
+        return value
+    return _like(types, (_named(*pair) for pair in zip(value, types, strict=True)))
+
+
 def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants: Any) -> Any:
     """Compile for the machine's architecture. This needs no GPU."""
     hints = {}
 
     def names(given: Signature, path: tuple[int, ...]) -> Any:
         if not isinstance(given, Type):
-            return tuple(names(inner, (*path, at)) for at, inner in enumerate(given))
+            return _like(given, (names(inner, (*path, at)) for at, inner in enumerate(given)))
         if given.multiple > 1:
             hints[path] = [["tt.divisibility", given.multiple]]
         return given.name
 
     signature = dict(zip(kernel.arg_names, names(types, ())))
     name = machine.architecture
-    options = {"num_warps": constants.warps, "num_stages": constants.stages}
+    options = {
+        "num_warps": constants.warps,
+        "num_stages": constants.stages,
+        "enable_fp_fusion": True,
+    }
     if machine.nvidia and getattr(constants, "registers", None):
         options["maxnreg"] = constants.registers
     if getattr(constants, "follows", False):  # it starts early, and waits for the kernel before
@@ -212,10 +238,11 @@ class TritonKernel(Kernel[S]):
 
         Arguments that `types` does not name are int32.
         """
-        if not INTERPRETED:
-            signature = tuple(types.get(name, INT) for name in kernel.arg_names[:-1])
-            kernel = _load(self.device, self.machine, kernel, signature, constants)
-        return Program(self.device, kernel, constants)
+        signature = tuple(types.get(name, INT) for name in kernel.arg_names[:-1])
+        if INTERPRETED:
+            return InterpretedProgram(self.device, kernel, constants, signature)
+        compiled = _load(self.device, self.machine, kernel, signature, constants)
+        return Program(self.device, compiled, constants)
 
     def floats(self, tensor: Tensor | None, axes: int = 1) -> tuple[Any, ...]:
         """(pointer, dtype code, every stride), for `load_floats`."""

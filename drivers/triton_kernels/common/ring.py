@@ -8,8 +8,20 @@ import torch
 import hal
 from hal.plugins import SPAN, Cache, Setup
 
-from ...gpu import machine_of
-from .program import CHECKS, ROWS, Signature, TritonKernel, by_cache, cdiv, padded, view, view_type
+from ...machine import machine_of
+from .arguments import Counters, Matrices, RingParts, Tokens
+from .program import (
+    CHECKS,
+    ROWS,
+    Signature,
+    TritonKernel,
+    Type,
+    by_cache,
+    cdiv,
+    padded,
+    view,
+    view_type,
+)
 
 MOST_KEYS, MOST_RING = 256, 64
 
@@ -71,14 +83,24 @@ class TritonRing(TritonKernel[S]):
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
         """Of the arguments q, k, v, out, parts, rows and checks."""
-        keys, values = (view_type(self.setup.dtype, n, 2) for n in (self.keys, self.values))
-        parts = tuple(
-            view_type(part.dtype, part.shape[-1], len(part.shape), [c[n] for c in caches if n in c])
-            for n, part in ((name, self.setup.parts[name]) for name in self._names)
+        keys, values = (
+            Tokens(*view_type(self.setup.dtype, n, 2)) for n in (self.keys, self.values)
+        )
+
+        def type_of(name: str, strides: int) -> tuple[Type, ...]:
+            part, bound = self.setup.parts[name], [c[name] for c in caches if name in c]
+            return view_type(part.dtype, part.shape[-1], strides, bound)
+
+        parts = RingParts(
+            state=Matrices(*type_of("state", 3)),
+            position=Counters(*type_of("position", 2)),
+            ring_keys=Matrices(*type_of("ring_keys", 3)),
+            ring_values=Matrices(*type_of("ring_values", 3)),
+            ring_decays=Matrices(*type_of(self.decays, 3)),
+            span=Counters(*view_type(torch.int32, 1, 2)),
         )
         tokens: dict[str, Signature] = {"q": keys, "k": keys, "v": values, "out": values}
-        span = view_type(torch.int32, 1, 2)
-        return tokens | {"parts": (*parts, span), "rows": ROWS, "checks": CHECKS}
+        return tokens | {"parts": parts, "rows": ROWS, "checks": CHECKS}
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self.bound = by_cache(caches, lambda cache: (layout_of(cache), self._parts(cache)))

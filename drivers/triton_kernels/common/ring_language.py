@@ -1,8 +1,7 @@
 """Device functions of the mixers whose slot is a checkpoint and a ring.
 
 A program holds its tile of the state as [values, keys], however the slot stores it. Decays are
-base-2 logarithms inside the kernels, and natural ones in the ring. `parts` are the slot's state,
-position, keys, values, decays and span.
+base-2 logarithms inside the kernels, and natural ones in the ring.
 """
 
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import triton.language as tl
 
 from hal import plugins
 
-from .language import LOG2E, SOURCE, Args, dot, inline, narrow, rounded, steps, when
+from .language import LOG2E, SOURCE, Args, at_token, dot, inline, narrow, rounded, steps, when
 from .span_language import admits, report, store_span
 
 POSITION_TILE = tl.constexpr(plugins.POSITION_TILE)
@@ -69,7 +68,7 @@ def inside(index: tl.tensor, size: tl.constexpr, block: tl.constexpr) -> tl.tens
 
 @inline
 def at_head(part: Args, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return part[0] + slot * part[1] + head * part[2]
+    return part.base + slot * part.slot_stride + head * part.head_stride
 
 
 @inline
@@ -103,7 +102,9 @@ def load_position(
     """The tokens in the checkpoint of the tile whose first value is `first`."""
     position = past
     if not S.bare:
-        position = tl.load(at_head(parts[1], slot, head) + first // POSITION_TILE, past > 0, 0)
+        position = tl.load(
+            at_head(parts.position, slot, head) + first // POSITION_TILE, past > 0, 0
+        )
     return position
 
 
@@ -113,7 +114,7 @@ def admits_tile(
 ) -> tl.tensor:
     """Whether the row continues its source, by the tile whose first value is `first`."""
     source = tl.load(entry + SOURCE).to(tl.int64)
-    return admits(at_head(parts[5], source, head) + first // POSITION_TILE, entry, rows, checks)
+    return admits(at_head(parts.span, source, head) + first // POSITION_TILE, entry, rows, checks)
 
 
 @inline
@@ -127,7 +128,7 @@ def conclude(
     if admitted:
         cell = first // POSITION_TILE + tl.arange(0, S.value_block // POSITION_TILE)
         exists = inside(cell * POSITION_TILE, S.values, S.value_block)
-        store_span(at_head(parts[5], slot, head) + cell, length, drafts, exists, checks)
+        store_span(at_head(parts.span, slot, head) + cell, length, drafts, exists, checks)
     else:
         report(entry, admitted == 0, rows, checks)
 
@@ -141,8 +142,8 @@ def poison(
     value = first + tl.arange(0, S.value_block)
     nan = tl.full([S.value_block], float("nan"), tl.float32)
     for token in steps(0, count):
-        target = out[0] + (start + token) * out[1] + head * out[2] + value
-        tl.store(target, narrow(nan, out[0].dtype.element_ty), value < S.values)
+        target = at_token(out, start + token, head) + value
+        tl.store(target, narrow(nan, out.base.dtype.element_ty), value < S.values)
 
 
 @inline
@@ -151,8 +152,8 @@ def store_checkpoint(
     position: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     tl.debug_barrier()  # every warp has read the old one
-    tile, exists = state_tile(parts[0], slot, head, first + tl.arange(0, state.shape[0]), S)
-    tl.store(tile, narrow(state, parts[0][0].dtype.element_ty), exists)
+    tile, exists = state_tile(parts.state, slot, head, first + tl.arange(0, state.shape[0]), S)
+    tl.store(tile, narrow(state, parts.state.base.dtype.element_ty), exists)
     store_position(parts, slot, head, first, position, state.shape[0], S)
 
 
@@ -163,7 +164,9 @@ def store_position(
 ) -> None:  # fmt: skip
     if not S.bare:
         cell = first // POSITION_TILE + tl.arange(0, values // POSITION_TILE)
-        tl.store(at_head(parts[1], slot, head) + cell, position, cell * POSITION_TILE < S.values)
+        tl.store(
+            at_head(parts.position, slot, head) + cell, position, cell * POSITION_TILE < S.values
+        )
 
 
 @inline
@@ -179,11 +182,11 @@ def tokens_of(
     block: tl.constexpr, S: tl.constexpr,
 ) -> Args:  # fmt: skip
     """One head of `count` tokens, for `load_chunk` and `store_chunk`."""
-    base = x[0] + start * x[1] + head * x[2]
+    base = at_token(x, start, head)
     if S.descriptors:
         shape = [tl.maximum(count, 1), width]
-        base = tl.make_tensor_descriptor(base, shape, [x[1], 1], [S.chunk, block])
-    return base, x[1], count
+        base = tl.make_tensor_descriptor(base, shape, [x.token_stride, 1], [S.chunk, block])
+    return base, x.token_stride, count
 
 
 @inline
@@ -191,12 +194,13 @@ def _chunk(
     tokens: Args, low: tl.tensor, first: tl.tensor, width: tl.constexpr, block: tl.constexpr,
     S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    base, stride, count = tokens
     index, column = tl.arange(0, S.chunk)[:, None], first + tl.arange(0, block)[None, :]
-    mask = index < tokens[2] - low
+    mask = index < count - low
     if width % block != 0:
         mask &= column < width
-    base = tokens[0] + tl.cast(low, tl.int64) * tokens[1]
-    return base + (index.to(tl.int64) * tokens[1] + column), mask
+    base += tl.cast(low, tl.int64) * stride
+    return base + (index.to(tl.int64) * stride + column), mask
 
 
 @inline
@@ -205,7 +209,8 @@ def load_chunk(
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if S.descriptors:
-        x = tokens[0].load([low, first])
+        descriptor, _, _ = tokens
+        x = descriptor.load([low, first])
     else:
         at, mask = _chunk(tokens, low, first, width, block, S)
         x = tl.load(at, mask, 0.0)
@@ -218,7 +223,8 @@ def store_chunk(
     block: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     if S.descriptors:
-        tokens[0].store([low, first], x)
+        descriptor, _, _ = tokens
+        descriptor.store([low, first], x)
     else:
         at, mask = _chunk(tokens, low, first, width, block, S)
         tl.store(at, x, mask)

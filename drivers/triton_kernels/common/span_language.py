@@ -2,9 +2,6 @@
 
 A program reads and writes only the cells of its own tile, so none meets another's write. It gives
 a refused row NaN, and leaves the row's slot alone.
-
-`checks` are the call's cell for faults, whether the layer is bound with its span, and whether the
-rows are linked.
 """
 
 import triton.language as tl
@@ -14,12 +11,11 @@ from hal import plugins
 from .language import DRAFTS, KEYS, NEW, PAST, SOURCE, Args, inline, when
 
 DRAFT_BITS = tl.constexpr(plugins.DRAFT_BITS)
-FAULT, SPANNED, LINKED = map(tl.constexpr, range(3))
 
 
 @inline
 def load_span(cell: tl.tensor, live: tl.tensor, checks: Args) -> tl.tensor:
-    return tl.load(cell, when(checks[SPANNED] != 0, live), 0)
+    return tl.load(cell, when(checks.spanned != 0, live), 0)
 
 
 @inline
@@ -28,14 +24,14 @@ def continues(
 ) -> tl.tensor:
     withdrawn = ((span >> DRAFT_BITS) - past) & (2 ** (32 - DRAFT_BITS) - 1)
     left = (span & (2**DRAFT_BITS - 1)) - withdrawn
-    return when(checks[SPANNED] != 0, (past != 0) & ((left < 0) | (drafts > left + new))) == 0
+    return when(checks.spanned != 0, (past != 0) & ((left < 0) | (drafts > left + new))) == 0
 
 
 @inline
 def unmarked(entry: tl.tensor, live: tl.tensor, rows: Args, checks: Args) -> tl.tensor:
     """Whether no earlier piece of the row was refused."""
-    linked = when(checks[LINKED] != 0, live)
-    return tl.load(rows[0] + tl.load(entry + KEYS, linked, 0), linked, 0) == 0
+    linked = when(checks.linked != 0, live)
+    return tl.load(rows.base + tl.load(entry + KEYS, linked, 0), linked, 0) == 0
 
 
 @inline
@@ -51,8 +47,8 @@ def report(entry: tl.tensor, refused: tl.tensor, rows: Args, checks: Args) -> No
     """Tell the host and the row's later pieces, unless an earlier piece has."""
     first = refused & unmarked(entry, refused, rows, checks)
     fault = (tl.load(entry + PAST).to(tl.int64) << 32) + tl.load(entry + SOURCE) + 1
-    tl.store(checks[FAULT] + fault * 0, fault, first)
-    tl.store(rows[0] + tl.load(entry + KEYS), 1, when(checks[LINKED] != 0, first))
+    tl.store(checks.fault + fault * 0, fault, first)
+    tl.store(rows.base + tl.load(entry + KEYS), 1, when(checks.linked != 0, first))
 
 
 @inline
@@ -60,4 +56,4 @@ def store_span(
     cells: tl.tensor, length: tl.tensor, drafts: tl.tensor, mask: tl.tensor, checks: Args
 ) -> None:
     """Only after a barrier, so that every warp has read the old one."""
-    tl.store(cells, (length << DRAFT_BITS) | drafts, when(checks[SPANNED] != 0, mask))
+    tl.store(cells, (length << DRAFT_BITS) | drafts, when(checks.spanned != 0, mask))

@@ -6,7 +6,7 @@ k·S = k·checkpoint + Σ_j (k·k_j)·u_j        over the ring, each term decaye
 import triton
 import triton.language as tl
 
-from ..common.language import INTERPRETED, Args, entry_of, inline, load_entry, narrow
+from ..common.language import INTERPRETED, Args, at_token, entry_of, inline, load_entry, narrow
 from ..common.ring_language import (
     admits_tile,
     conclude,
@@ -61,15 +61,15 @@ def delta_decode(
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    own = tl.load(k[0] + start * k[1] + group * k[2] + key, keyed, 0.0)
-    query = tl.load(q[0] + start * q[1] + group * q[2] + key, keyed, 0.0)
-    wanted = tl.load(v[0] + start * v[1] + head * v[2] + value, valued, 0.0)
-    state = tl.trans(load_state(parts[0], source, head, value, past, S))
+    own = tl.load(at_token(k, start, group) + key, keyed, 0.0)
+    query = tl.load(at_token(q, start, group) + key, keyed, 0.0)
+    wanted = tl.load(at_token(v, start, head) + value, valued, 0.0)
+    state = tl.trans(load_state(parts.state, source, head, value, past, S))
     step = load_steps(g, beta, start, head, new > 0)
 
     fresh, old = age == 0, (age < 0) & (at >= position)
     old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)
-    keys_at = k[0] + token * k[1] + group * k[2]
+    keys_at = at_token(k, token, group)
     keys_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
     keys = load_rows(keys_at, fresh | old, key, S.keys)
     u = tl.zeros([S.ring, S.value_block], tl.float32)
@@ -97,8 +97,8 @@ def delta_decode(
     added = step * scale * (wanted.to(tl.float32) - scale * known)
     gain = tl.where(admitted, S.scale, float("nan"))
     y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * gain)
-    target = out[0] + start * out[1] + head * out[2] + value
-    tl.store(target, narrow(y, out[0].dtype.element_ty), valued)
+    target = at_token(out, start, head) + value
+    tl.store(target, narrow(y, out.base.dtype.element_ty), valued)
     u = tl.where(fresh[:, None], added[None, :], u)
     settle(g, parts, row, head, first, position, keys_at, keys, u, decay, admitted, S)
     conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

@@ -9,9 +9,10 @@ import torch
 import hal
 from hal.plugins import Cache, DeltaCall, Setup
 
-from ..common.program import INT, Signature, Type, floats_type
+from ..common.arguments import HeadFloats
+from ..common.program import HEAD_FLOATS, INT, VECTOR, Signature, Type
 from ..common.ring import TritonRing
-from .language import Shape
+from .language import Decays, Shape
 
 T = TypeVar("T", bound=Shape)
 
@@ -36,9 +37,9 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
         )
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
-        g = Type("*i16", 2 * self._run), INT, *[Type("i64", self._run)] * 2
-        raw = g, floats_type(1), floats_type(1)  # with A_log and dt_bias
-        return {**super().types(caches), "g": raw, "beta": floats_type(2)}
+        stride = Type("i64", self._run)
+        g = Decays(HeadFloats(Type("*i16", 2 * self._run), INT, stride, stride), VECTOR, VECTOR)
+        return {**super().types(caches), "g": g, "beta": HEAD_FLOATS}
 
     def gates(self, call: DeltaCall) -> tuple[Any, ...]:
         """g with its parameters, and β. A g whose channels cannot be loaded in runs is copied."""

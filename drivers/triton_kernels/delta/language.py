@@ -1,10 +1,10 @@
 """Device functions of the delta rule: S ← exp(g)·S; S ← S + k⊗β(v - k·S); y = K^-½·q·S.
 
-Decays are [tokens], or [tokens, keys] where each channel has its own. A kernel's `g` is the call's
-g, A_log and dt_bias, of which the last two are absent unless the gates are raw.
+Decays are [tokens], or [tokens, keys] where each channel has its own.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton.language as tl
 
@@ -20,6 +20,14 @@ EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
 class Shape(RingShape):
     per_channel: bool
     exact: bool  # a float32 model, which uses no matrix unit
+
+
+class Decays(NamedTuple):
+    """A kernel's `g`."""
+
+    given: Any
+    A_log: Any  # absent, as is the next, unless the gates are raw
+    dt_bias: Any
 
 
 @inline
@@ -78,12 +86,14 @@ def load_decays(
     g: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, key: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     given, A_log, dt_bias = g
-    offsets, exists = decay_cells(token * given[2] + head * given[3], live, key, S)
+    offsets, exists = decay_cells(
+        token * given.token_stride + head * given.head_stride, live, key, S
+    )
     decay = load_floats(given, offsets, exists)
     if not S.per_channel:  # a branch here would keep the loads after it from starting
-        raw = A_log[1] != ABSENT
-        rate = tl.exp(load_floats(A_log, head * A_log[2], raw))
-        step = softplus(decay + load_floats(dt_bias, head * dt_bias[2], raw))
+        raw = A_log.code != ABSENT
+        rate = tl.exp(load_floats(A_log, head * A_log.stride, raw))
+        step = softplus(decay + load_floats(dt_bias, head * dt_bias.stride, raw))
         decay = tl.where(when(raw, exists), -rate * step, decay)
     return decay
 
@@ -93,8 +103,8 @@ def load_steps(
     g: Args, beta: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """β, and 0 where not live."""
-    step = load_floats(beta, token * beta[2] + head * beta[3], live)
-    return tl.where(when(g[1][1] != ABSENT, live), 1 / (1 + tl.exp(-step)), step)
+    step = load_floats(beta, token * beta.token_stride + head * beta.head_stride, live)
+    return tl.where(when(g.A_log.code != ABSENT, live), 1 / (1 + tl.exp(-step)), step)
 
 
 @inline
@@ -104,9 +114,9 @@ def ring_cells(
     """The addresses of the keys, values and decays of some positions."""
     cell = (at & (S.ring - 1)).to(tl.int64)
     return (
-        at_head(parts[2], slot, head // S.group) + cell * parts[2][3],
-        at_head(parts[3], slot, head) + cell * parts[3][3],
-        at_head(parts[4], slot, head) + cell * parts[4][3],
+        at_head(parts.ring_keys, slot, head // S.group) + cell * parts.ring_keys.row_stride,
+        at_head(parts.ring_values, slot, head) + cell * parts.ring_values.row_stride,
+        at_head(parts.ring_decays, slot, head) + cell * parts.ring_decays.row_stride,
     )
 
 

@@ -10,7 +10,17 @@ With a decay per channel, q·k is no longer one product and a scale. `delta_prob
 import triton
 import triton.language as tl
 
-from ..common.language import PACKED, Args, dot, entry_of, inline, load_entry, narrow, steps
+from ..common.language import (
+    PACKED,
+    Args,
+    at_token,
+    dot,
+    entry_of,
+    inline,
+    load_entry,
+    narrow,
+    steps,
+)
 from ..common.ring_language import (
     admits_tile,
     conclude,
@@ -58,8 +68,8 @@ def delta_probe(
         return
     fresh = age >= 0
     old = ~fresh & (at >= load_position(parts, source, head, 0, past, S))
-    queries_at = q[0] + token * q[1] + head // S.group * q[2]
-    keys_at = k[0] + token * k[1] + head // S.group * k[2]
+    queries_at = at_token(q, token, head // S.group)
+    keys_at = at_token(k, token, head // S.group)
     old_keys, _, old_decays = ring_cells(parts, source, head, at, S)
     window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
     of_keys, of_queries = _probes(scratch, entry, age, head, S)
@@ -75,8 +85,16 @@ def delta_probe(
         tl.store(of_queries[:, None] + key, queries * faded(since), fresh[:, None])
         for turn in steps(0, new):
             own, its = age[:, None] == turn, start + turn
-            own_key = tl.load(k[0] + its * k[1] + head // S.group * k[2] + key, key < S.keys, 0.0)
-            query = tl.load(q[0] + its * q[1] + head // S.group * q[2] + key, key < S.keys, 0.0)
+            own_key = tl.load(
+                at_token(k, its, head // S.group) + key,
+                key < S.keys,
+                0.0,
+            )
+            query = tl.load(
+                at_token(q, its, head // S.group) + key,
+                key < S.keys,
+                0.0,
+            )
             reach = faded(tl.where(age[:, None] <= turn, picked(since, own) - since, 0.0)) * keys
             overlaps += tl.where(own, tl.sum(reach * own_key.to(tl.float32), 1), 0.0)
             scores += tl.where(own, tl.sum(reach * query.to(tl.float32), 1), 0.0)
@@ -101,8 +119,8 @@ def delta_verify(
     admitted = admits_tile(parts, entry, head, first, rows, checks)
     block: tl.constexpr = min(S.block, S.key_block)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
-    queries_at = q[0] + token * q[1] + head // S.group * q[2]
-    keys_at = k[0] + token * k[1] + head // S.group * k[2]
+    queries_at = at_token(q, token, head // S.group)
+    keys_at = at_token(k, token, head // S.group)
     of_keys, of_queries = keys_at, queries_at
     if S.per_channel:
         of_keys, of_queries = _probes(scratch, entry, age, head, S)
@@ -112,7 +130,7 @@ def delta_verify(
     window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
     queries = load_rows(queries_at, fresh, key, S.keys)
-    given = load_rows(v[0] + token * v[1] + head * v[2], fresh, value, S.values)
+    given = load_rows(at_token(v, token, head), fresh, value, S.values)
     step = load_steps(g, beta, token, head, fresh)
     keys = load_rows(window_at, fresh | old, key, S.keys)
     u = zeros if S.bare else load_rows(old_values, old, value, S.values)
@@ -120,7 +138,7 @@ def delta_verify(
     known, y = zeros, zeros  # what each k and each q reads
     for low in steps(0, S.key_block, block, num_stages=S.stages):
         some = low + tl.arange(0, block)
-        state = load_block(parts[0], source, head, some, value, past, S)
+        state = load_block(parts.state, source, head, some, value, past, S)
         known = _read(load_rows(of_keys, fresh, some, S.keys), state, known, S)
         y = _read(load_rows(of_queries, fresh, some, S.keys), state, y, S)
 
@@ -157,7 +175,7 @@ def delta_verify(
         y = tl.where(age[:, None] >= turn, y + score * added, y)
     y *= inverse_length(queries)[:, None] * tl.where(admitted, S.scale, float("nan"))
     written = inside(value, S.values, S.value_block)[None, :]
-    target = out[0] + token[:, None] * out[1] + head * out[2] + value
-    tl.store(target, narrow(y, out[0].dtype.element_ty), fresh[:, None] & written)
+    target = at_token(out, token[:, None], head) + value
+    tl.store(target, narrow(y, out.base.dtype.element_ty), fresh[:, None] & written)
     settle(g, parts, row, head, first, position, window_at, keys, u, decay, admitted, S)
     conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

@@ -44,8 +44,9 @@ def load_block(
 @inline
 def window(row: Args, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each cell's position, that less `past`, and its token if it is new."""
-    age = row[0] - S.ring + tl.arange(0, S.ring)
-    return row[1] + age, age, row[3] + age
+    new, past, _, start, _, _ = row
+    age = new - S.ring + tl.arange(0, S.ring)
+    return past + age, age, start + age
 
 
 @inline
@@ -94,7 +95,7 @@ def settle(
         tl.debug_barrier()  # every warp has read the old state and position
         for low in steps(0, S.key_block, block, num_stages=S.stages):
             part = low + tl.arange(0, block)
-            folded = load_block(parts[0], source, head, part, value, past, S)
+            folded = load_block(parts.state, source, head, part, value, past, S)
             kept_keys = load_rows(keys_at, kept, part, S.keys).to(tl.float32)
             if S.per_channel:
                 old_decays = ring_cells(parts, source, head, at, S)[2]
@@ -102,8 +103,8 @@ def settle(
                 carry, left = fading(fades, S)
             folded *= carry[:, None] if S.per_channel else carry
             folded = precise(tl.trans(kept_keys * left), u, folded, S)
-            tile, present = _block(parts[0], slot, head, part, value, S)
+            tile, present = _block(parts.state, slot, head, part, value, S)
             if block * S.value_block < 512 * S.warps:  # so small that warps may hold copies of it
                 tl.debug_barrier()
-            tl.store(tile, narrow(folded, parts[0][0].dtype.element_ty), present)
+            tl.store(tile, narrow(folded, parts.state.base.dtype.element_ty), present)
         store_position(parts, slot, head, first, keep, S.value_block, S)

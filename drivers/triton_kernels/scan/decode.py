@@ -17,6 +17,7 @@ from hal.plugins import Cache, Rows, ScanCall
 
 from ..common.language import (
     Args,
+    at_token,
     dot,
     entry_of,
     load_entry,
@@ -68,13 +69,16 @@ def scan_decode(
     position = load_position(parts, source, head, first, past, S)
     admitted = admits_tile(parts, entry, head, first, rows, checks)
     if block == S.value_block:  # start the one large load before all the small ones
-        state = load_state(parts[0], source, head, value, past, S)
+        state = load_state(parts.state, source, head, value, past, S)
 
     end, group = past + new, head // S.group
     at = end - S.ring + tl.arange(0, S.ring)
     fresh, token = at >= past, start + at - past
     live = fresh | (at >= position)
-    keys_at, values_at = k[0] + token * k[1] + group * k[2], v[0] + token * v[1] + head * v[2]
+    keys_at, values_at = (
+        at_token(k, token, group),
+        at_token(v, token, head),
+    )
     step = tl.where(fresh, 1.0, 0.0)
     if S.selective:
         step = step_of(dt, dt_bias, token, head, fresh, S)
@@ -89,15 +93,15 @@ def scan_decode(
     if block == S.value_block:
         values = load_rows(values_at, live, value, S.values)
 
-    skip = load_floats(D, head * D[2], new > 0)
+    skip = load_floats(D, head * D.stride, new > 0)
     since = tl.cumsum(in_base2(decay), 0)
     if S.single:
-        query = tl.load(q[0] + start * q[1] + group * q[2] + key, key < S.keys, 0.0).to(tl.float32)
+        query = tl.load(at_token(q, start, group) + key, key < S.keys, 0.0).to(tl.float32)
         total = tl.sum(in_base2(decay), 0)
         mix = tl.sum(keys.to(tl.float32) * query[None, :], 1) * step * tl.exp2(total - since)
         mix += tl.where(fresh, skip, 0.0)
     else:
-        queries = tl.trans(load_rows(q[0] + token * q[1] + group * q[2], fresh, key, S.keys))
+        queries = tl.trans(load_rows(at_token(q, token, group), fresh, key, S.keys))
         mix = dot(keys, queries, tl.zeros([S.ring, S.ring], tl.float32), "ieee")
         mix *= step[:, None] * tl.exp2(tl.where(at[:, None] <= at, since - since[:, None], 0.0))
         mix = tl.where(at[:, None] <= at, mix, 0.0)
@@ -119,7 +123,7 @@ def scan_decode(
     for low in steps(0, S.value_block, block):
         some = value + low
         if block < S.value_block:
-            state = load_state(parts[0], source, head, some, past, S)
+            state = load_state(parts.state, source, head, some, past, S)
             values = load_rows(values_at, live, some, S.values)
         if S.single:
             y = tl.sum(values.to(tl.float32) * mix[:, None], 0)
@@ -134,10 +138,10 @@ def scan_decode(
             written = fresh[None, :] & (column < S.values)
         y *= scale
         if S.gated:
-            gate = tl.load(z[0] + token_at * z[1] + head * z[2] + column, written, 0.0)
+            gate = tl.load(at_token(z, token_at, head) + column, written, 0.0)
             y *= silu(gate.to(tl.float32), S.nvidia)
-        target = out[0] + token_at * out[1] + head * out[2] + column
-        tl.store(target, narrow(y, out[0].dtype.element_ty), written)
+        target = at_token(out, token_at, head) + column
+        tl.store(target, narrow(y, out.base.dtype.element_ty), written)
         if not S.bare:
             tl.store(new_values[:, None] + some, values, held[:, None] & (some < S.values))
         if folds:

@@ -7,7 +7,7 @@ import torch
 
 from hal.plugins import Cache, ScanCall, ScanSpec
 
-from ..common.program import Signature, floats_type, view
+from ..common.program import HEAD_FLOATS, VECTOR, Signature, view
 from ..common.ring import Layout, TritonRing, layout_of
 from .language import Shape
 
@@ -39,8 +39,8 @@ class TritonScan(TritonRing[ScanSpec]):
 
     def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
         types = super().types(caches)
-        types |= {"z": types["v"], "dt": floats_type(2)}
-        return types | dict.fromkeys(("A", "D", "dt_bias"), floats_type(1))
+        types |= {"z": types["v"], "dt": HEAD_FLOATS}
+        return types | dict.fromkeys(("A", "D", "dt_bias"), VECTOR)
 
     def activations(self, call: ScanCall) -> tuple[Any, ...]:
         """q, k, v, z and out"""

@@ -19,7 +19,7 @@ class Shape(RingShape):
 @inline
 def rate_of(A: Args, head: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The natural log-decay for a step of 1."""
-    rate = load_floats(A, head * A[2], live)
+    rate = load_floats(A, head * A.stride, live)
     return rate if S.selective else -rate
 
 
@@ -28,8 +28,8 @@ def step_of(
     dt: Args, dt_bias: Args, token: tl.tensor, head: tl.tensor, live: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """clamp(softplus(dt + dt_bias)), and 0 where not live."""
-    raw = load_floats(dt, token * dt[2] + head * dt[3], live)
-    raw += load_floats(dt_bias, head * dt_bias[2], head < S.heads)
+    raw = load_floats(dt, token * dt.token_stride + head * dt.head_stride, live)
+    raw += load_floats(dt_bias, head * dt_bias.stride, head < S.heads)
     step = softplus(raw)
     step = tl.where(step < S.least_step, S.least_step, step)
     return tl.where(live, tl.where(step > S.most_step, S.most_step, step), 0.0)
@@ -41,12 +41,12 @@ def ring_cells(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The addresses of the keys, values, decays and steps of some positions."""
     cell = (at & (S.ring - 1)).to(tl.int64)
-    decays = at_head(parts[4], slot, head) + cell
+    decays = at_head(parts.ring_decays, slot, head) + cell
     return (
-        at_head(parts[2], slot, head // S.group) + cell * parts[2][3],
-        at_head(parts[3], slot, head) + cell * parts[3][3],
+        at_head(parts.ring_keys, slot, head // S.group) + cell * parts.ring_keys.row_stride,
+        at_head(parts.ring_values, slot, head) + cell * parts.ring_values.row_stride,
         decays,
-        decays + parts[4][3],
+        decays + parts.ring_decays.row_stride,
     )
 
 

@@ -12,7 +12,7 @@ from hal.plugins import Cache, Rows, ScanCall, ScanSpec, Scratch, Setup
 from ..common.program import cdiv, checks_of, pointer
 from . import tiles
 from .host import TritonScan
-from .prefill_kernel import Constants, prepare, scan_prefill, summarise
+from .prefill_kernel import Constants, Workspace, prepare, scan_prefill, summarise
 
 LEAST_SPAN = 128  # tokens
 MOST_SEGMENTS = 16  # of a row: each reads the summaries of all before it
@@ -59,7 +59,7 @@ class TritonScanPrefill(TritonScan):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         super().bind(caches)
-        types = self.types(caches) | {"scratch": (pointer(torch.float32),) * 3}
+        types = self.types(caches) | {"scratch": Workspace(*[pointer(torch.float32)] * 3)}
         self._prepare, self._scan, self._summarise = {}, {}, {}
         for few, sizes in self._sizes.items():
             if sizes.selective:

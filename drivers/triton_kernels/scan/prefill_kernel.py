@@ -12,6 +12,7 @@ the chip idle, rows are cut into segments, and `summarise` finds what each adds 
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -62,6 +63,12 @@ class Constants(Shape):
     descriptors: bool  # tokens move by Hopper's copy engine
 
 
+class Workspace(NamedTuple):
+    gates: Any  # a and b, by chunk and head
+    summaries: Any
+    decays: Any  # summed over each summary's segment
+
+
 @triton.jit
 def prepare(dt: Args, dt_bias: Args, A: Args, scratch: Args, rows: Args, S: tl.constexpr) -> None:
     """A program owns one chunk of 16 heads."""
@@ -77,7 +84,7 @@ def prepare(dt: Args, dt_bias: Args, A: Args, scratch: Args, rows: Args, S: tl.c
     step = step_of(dt, dt_bias, token, head, (tile * S.chunk + index < new) & exists, S)
     a = tl.cumsum(in_base2(tl.where(step == 0, 0.0, step * rate_of(A, head, exists, S))), 1)
     b = tl.where(step == 0, NO_STEP, a - tl.log2(tl.where(step == 0, 1.0, step)))
-    gates = scratch[0] + (chunk.to(tl.int64) * S.heads + head) * (2 * S.chunk) + index
+    gates = scratch.gates + (chunk.to(tl.int64) * S.heads + head) * (2 * S.chunk) + index
     tl.store(gates, a, exists)
     tl.store(gates + S.chunk, b, exists)
 
@@ -90,7 +97,7 @@ def _gates(
     """a, b, a_last, and each token's weight in the next state. `left` tokens remain."""
     index = tl.arange(0, S.chunk)
     if S.selective:
-        gates = scratch[0] + (chunk * S.heads + head) * (2 * S.chunk)
+        gates = scratch.gates + (chunk * S.heads + head) * (2 * S.chunk)
         a, b = tl.load(gates + index), tl.load(gates + S.chunk + index)
         last = tl.load(gates + (S.chunk - 1))
         weight = tl.exp2(last - b)
@@ -117,7 +124,7 @@ def _initial(
     source, past = tl.load(entry + SOURCE).to(tl.int64), tl.load(entry + PAST)
     value = first + tl.arange(0, S.value_block)
     position = load_position(parts, source, head, first, past, S)
-    state = load_state(parts[0], source, head, value, past, S)
+    state = load_state(parts.state, source, head, value, past, S)
     if not S.bare:  # noqa: SIM102 - this condition is a constant, and the next is not
         if position < past:
             at = past - S.ring + tl.arange(0, S.ring)
@@ -137,7 +144,7 @@ def _initial(
 @inline
 def _summary(scratch: Args, program: tl.tensor, S: tl.constexpr) -> tl.tensor:
     cells = tl.arange(0, S.value_block)[:, None] * S.key_block + tl.arange(0, S.key_block)
-    return scratch[1] + program * (S.value_block * S.key_block) + cells
+    return scratch.summaries + program * (S.value_block * S.key_block) + cells
 
 
 @inline
@@ -176,7 +183,7 @@ def summarise(
             value = load_chunk(values, low, first, S.values, S.value_block, S)
             state, total = _advance(state, key, value, weight, last, S), total + last
         tl.store(_summary(scratch, tl.program_id(0), S), state)
-        tl.store(scratch[2] + tl.program_id(0), total)
+        tl.store(scratch.decays + tl.program_id(0), total)
 
 
 @triton.jit
@@ -209,7 +216,10 @@ def scan_prefill(
     outs = tokens_of(out, start, head, count, S.values, S.value_block, S)
     if S.gated:
         gates = tokens_of(z, start, head, count, S.values, S.value_block, S)
-    rate, skip = in_base2(rate_of(A, head, slot >= 0, S)), load_floats(D, head * D[2], slot >= 0)
+    rate, skip = (
+        in_base2(rate_of(A, head, slot >= 0, S)),
+        load_floats(D, head * D.stride, slot >= 0),
+    )
     if new <= span:
         state = _initial(parts, entry, head, first, S)
     else:
@@ -217,7 +227,7 @@ def scan_prefill(
         state = tl.load(_summary(scratch, program, S))
         for _ in steps(0, segment):
             program += S.heads * S.slices
-            carried = tl.exp2(tl.load(scratch[2] + program))
+            carried = tl.exp2(tl.load(scratch.decays + program))
             state = state * carried + tl.load(_summary(scratch, program, S))
 
     index = tl.arange(0, S.chunk)
@@ -241,7 +251,7 @@ def scan_prefill(
             y *= silu(
                 load_chunk(gates, low, first, S.values, S.value_block, S).to(tl.float32), S.nvidia
             )
-        y = narrow(y, out[0].dtype.element_ty)
+        y = narrow(y, out.base.dtype.element_ty)
         store_chunk(outs, low, first, y, S.values, S.value_block, S)
 
     if begin + count == new:

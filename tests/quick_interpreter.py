@@ -1,6 +1,6 @@
-"""Launching in Triton's interpreter without the work that it throws away, a third of its time.
+"""Importing this spares Triton's interpreter the work that it throws away, a third of its time.
 
-Every change lasts for one launch, and none alters a result.
+Every change lasts for one launch, and none alters a result. The kit takes it with `--preload`.
 """
 
 from collections.abc import Callable
@@ -11,19 +11,21 @@ from typing import Any
 
 from triton.runtime import interpreter
 
+plain_launch = interpreter.GridExecutor.__call__
 
-def launch(kernel: Any, programs: int, *args: Any) -> None:
+
+def quick_launch(executor: Any, *args: Any, **named: Any) -> None:
     with ExitStack() as undo:
 
         def change(owner: object, name: str, how: Callable[[Any], Any]) -> None:
-            if old := getattr(owner, name, None):  # a release without the name is only slower
-                undo.callback(setattr, owner, name, old)
-                setattr(owner, name, how(old))
+            old = getattr(owner, name)
+            undo.callback(setattr, owner, name, old)
+            setattr(owner, name, how(old))
 
-        change(getattr(interpreter, "interpreter_builder", None), "options", _without_unread_tests)
+        change(interpreter.interpreter_builder, "options", _without_unread_tests)
         change(interpreter, "_patch_lang", _once_a_module)
         change(interpreter, "_get_np_dtype", _once_a_scalar_type)
-        kernel[programs, 1, 1](*args)
+        plain_launch(executor, *args, **named)
 
 
 def _without_unread_tests(options: Any) -> Any:
@@ -48,3 +50,6 @@ def _once_a_scalar_type(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """It builds a table of all types for each operation."""
     remembered = cache(convert)
     return lambda dtype: (convert if dtype.is_block() or dtype.is_ptr() else remembered)(dtype)
+
+
+interpreter.GridExecutor.__call__ = quick_launch
