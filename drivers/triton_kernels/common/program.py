@@ -32,6 +32,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 VECTOR_BYTES = 16
 TYPE_NAMES = {
+    torch.float64: "fp64",
     torch.float32: "fp32",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",

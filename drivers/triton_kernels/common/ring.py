@@ -78,6 +78,7 @@ class TritonRing(TritonKernel[S]):
             **Layout(False, 0)._asdict(),
             "wide": dtype != torch.bfloat16,
             "precision": "tf32" if dtype == torch.float16 and self.machine.nvidia else "ieee",
+            "exact": dtype == torch.float32,
             "nvidia": self.machine.nvidia,
         }
 

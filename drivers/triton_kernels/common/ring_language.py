@@ -36,6 +36,7 @@ class RingShape:
     # bfloat16 in a bfloat16 model, and otherwise float32, at this precision.
     wide: bool
     precision: str
+    exact: bool  # a float32 model, which uses no matrix unit
     nvidia: bool
 
 
@@ -58,6 +59,24 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl
 @inline
 def in_base2(decay: tl.tensor) -> tl.tensor:
     return tl.where(decay * LOG2E < LEAST_DECAY, LEAST_DECAY, decay * LOG2E)
+
+
+@inline
+def summable(decay: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """In a type whose sums are precise enough to take differences of. After a burst of strong
+    decay, float32 keeps only four digits of a weak one."""
+    return decay.to(tl.float64) if S.exact else decay
+
+
+@inline
+def summed(decay: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Running sums over the tokens."""
+    return tl.cumsum(summable(decay, S), 0)
+
+
+@inline
+def faded(logarithm: tl.tensor) -> tl.tensor:
+    return tl.exp2(logarithm.to(tl.float32))
 
 
 @inline
@@ -182,11 +201,12 @@ def tokens_of(
     block: tl.constexpr, S: tl.constexpr,
 ) -> Args:  # fmt: skip
     """One head of `count` tokens, for `load_chunk` and `store_chunk`."""
-    base = at_token(x, start, head)
+    base, token_stride, head_stride = x
+    base = base + start * token_stride + head * head_stride
     if S.descriptors:
         shape = [tl.maximum(count, 1), width]
-        base = tl.make_tensor_descriptor(base, shape, [x.token_stride, 1], [S.chunk, block])
-    return base, x.token_stride, count
+        base = tl.make_tensor_descriptor(base, shape, [token_stride, 1], [S.chunk, block])
+    return base, token_stride, count
 
 
 @inline

@@ -32,7 +32,6 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
             key_major=True,
             scale=self.keys**-0.5,
             per_channel=self.spec.per_channel,
-            exact=self.setup.dtype == torch.float32,
             **more,
         )
 

@@ -12,6 +12,8 @@ import hal
 
 from ..common.language import ABSENT, Args, dot, inline, load_floats, rounded, softplus, when
 from ..common.ring_language import RingShape, at_head, in_base2, inside
+from ..common.ring_language import faded as faded
+from ..common.ring_language import summed as summed
 
 EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
 
@@ -19,7 +21,6 @@ EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
 @dataclass(frozen=True)
 class Shape(RingShape):
     per_channel: bool
-    exact: bool  # a float32 model, which uses no matrix unit
 
 
 class Decays(NamedTuple):
@@ -46,17 +47,6 @@ def precise(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl
     else:
         total = dot(a, b, total, "ieee")
     return total
-
-
-@inline
-def summed(decay: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Running sums over the tokens, precise enough to take differences of."""
-    return tl.cumsum(decay.to(tl.float64) if S.exact else decay, 0)
-
-
-@inline
-def faded(logarithm: tl.tensor) -> tl.tensor:
-    return tl.exp2(logarithm.to(tl.float32))
 
 
 @inline

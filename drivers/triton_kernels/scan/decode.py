@@ -31,12 +31,15 @@ from ..common.program import checks_of
 from ..common.ring_language import (
     admits_tile,
     conclude,
+    faded,
     in_base2,
     load_position,
     load_rows,
     load_state,
     product,
     store_checkpoint,
+    summable,
+    summed,
 )
 from . import tiles
 from .host import TritonScan
@@ -94,16 +97,16 @@ def scan_decode(
         values = load_rows(values_at, live, value, S.values)
 
     skip = load_floats(D, head * D.stride, new > 0)
-    since = tl.cumsum(in_base2(decay), 0)
+    since = summed(in_base2(decay), S)
     if S.single:
         query = tl.load(at_token(q, start, group) + key, key < S.keys, 0.0).to(tl.float32)
-        total = tl.sum(in_base2(decay), 0)
-        mix = tl.sum(keys.to(tl.float32) * query[None, :], 1) * step * tl.exp2(total - since)
+        total = tl.sum(summable(in_base2(decay), S), 0)
+        mix = tl.sum(keys.to(tl.float32) * query[None, :], 1) * step * faded(total - since)
         mix += tl.where(fresh, skip, 0.0)
     else:
         queries = tl.trans(load_rows(at_token(q, token, group), fresh, key, S.keys))
         mix = dot(keys, queries, tl.zeros([S.ring, S.ring], tl.float32), "ieee")
-        mix *= step[:, None] * tl.exp2(tl.where(at[:, None] <= at, since - since[:, None], 0.0))
+        mix *= step[:, None] * faded(tl.where(at[:, None] <= at, since - since[:, None], 0.0))
         mix = tl.where(at[:, None] <= at, mix, 0.0)
 
     keep, forks = end - drafts, (past == 0) | (slot != source)
@@ -127,11 +130,11 @@ def scan_decode(
             values = load_rows(values_at, live, some, S.values)
         if S.single:
             y = tl.sum(values.to(tl.float32) * mix[:, None], 0)
-            y += tl.sum(state * query[None, :], 1) * tl.exp2(total)
+            y += tl.sum(state * query[None, :], 1) * faded(total)
             token_at, column, written = start, some, some < S.values
         else:  # y is [values, window]
             y = product(state, queries, tl.zeros([block, S.ring], tl.float32), S)
-            y = product(tl.trans(values), mix, y * tl.exp2(since)[None, :], S)
+            y = product(tl.trans(values), mix, y * faded(since)[None, :], S)
             if S.selective:
                 y += skip * tl.trans(values).to(tl.float32)
             token_at, column = token[None, :], some[:, None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from ..common.language import Args, inline, load_floats, softplus
-from ..common.ring_language import RingShape, at_head, product
+from ..common.ring_language import RingShape, at_head, faded, product, summable, summed
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,6 @@ def fold(
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The state after some tokens. Those to leave out are 0 in all four inputs."""
-    total = tl.sum(decay, 0)
-    weight = step * tl.exp2(total - tl.cumsum(decay, 0))
-    return product(tl.trans(v.to(tl.float32) * weight[:, None]), k, state * tl.exp2(total), S)
+    total = tl.sum(summable(decay, S), 0)
+    weight = step * faded(total - summed(decay, S))
+    return product(tl.trans(v.to(tl.float32) * weight[:, None]), k, state * faded(total), S)

@@ -50,8 +50,9 @@ class TritonScanPrefill(TritonScan):
         self._cuts = self._fill > 1 and limits.tokens >= LONG_ROW
         summaries = 2 * self._fill * self._per_segment * self._cuts
         tokens = limits.tokens + limits.rows * max(s.chunk for s in self._sizes.values())
+        self._sums = torch.float64 if sizes.exact else torch.float32  # as `summable` gives
         self._scratch = Scratch(
-            gates=((tokens * sizes.selective, sizes.heads, 2), torch.float32),
+            gates=((tokens * sizes.selective, sizes.heads, 2), self._sums),
             summaries=((summaries, sizes.value_block, sizes.key_block), torch.float32),
             decays=((summaries,), torch.float32),
         )
@@ -59,7 +60,8 @@ class TritonScanPrefill(TritonScan):
 
     def bind(self, caches: Sequence[Cache]) -> None:
         super().bind(caches)
-        types = self.types(caches) | {"scratch": Workspace(*[pointer(torch.float32)] * 3)}
+        floats = pointer(torch.float32)
+        types = self.types(caches) | {"scratch": Workspace(pointer(self._sums), floats, floats)}
         self._prepare, self._scan, self._summarise = {}, {}, {}
         for few, sizes in self._sizes.items():
             if sizes.selective:

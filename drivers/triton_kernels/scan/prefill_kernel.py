@@ -37,6 +37,7 @@ from ..common.language import (
 from ..common.ring_language import (
     admits_tile,
     conclude,
+    faded,
     in_base2,
     load_chunk,
     load_position,
@@ -47,6 +48,7 @@ from ..common.ring_language import (
     product,
     store_checkpoint,
     store_chunk,
+    summable,
     tokens_of,
 )
 from ..common.span_language import report, unmarked
@@ -82,7 +84,8 @@ def prepare(dt: Args, dt_bias: Args, A: Args, scratch: Args, rows: Args, S: tl.c
     head = (tl.program_id(0) % blocks * 16 + tl.arange(0, 16)[:, None]).to(tl.int64)
     exists = head < S.heads
     step = step_of(dt, dt_bias, token, head, (tile * S.chunk + index < new) & exists, S)
-    a = tl.cumsum(in_base2(tl.where(step == 0, 0.0, step * rate_of(A, head, exists, S))), 1)
+    decay = in_base2(tl.where(step == 0, 0.0, step * rate_of(A, head, exists, S)))
+    a = tl.cumsum(summable(decay, S), 1)
     b = tl.where(step == 0, NO_STEP, a - tl.log2(tl.where(step == 0, 1.0, step)))
     gates = scratch.gates + (chunk.to(tl.int64) * S.heads + head) * (2 * S.chunk) + index
     tl.store(gates, a, exists)
@@ -100,12 +103,12 @@ def _gates(
         gates = scratch.gates + (chunk * S.heads + head) * (2 * S.chunk)
         a, b = tl.load(gates + index), tl.load(gates + S.chunk + index)
         last = tl.load(gates + (S.chunk - 1))
-        weight = tl.exp2(last - b)
+        weight = faded(last - b)
     else:
         count = tl.minimum(left, S.chunk)
-        a, last = rate * (index + 1), rate * count
+        a, last = summable(rate, S) * (index + 1), rate * count
         b, weight = a, tl.exp2(rate * tl.maximum(count - 1 - index, 0))
-    return a, b, last, weight
+    return a, b, last.to(tl.float32), weight
 
 
 @inline
@@ -238,9 +241,9 @@ def scan_prefill(
         value = load_chunk(values, low, first, S.values, S.value_block, S)
         # The order matters: in some others ptxas waits after every matrix instruction (C7515).
         mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
-        mix *= tl.exp2(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
+        mix *= faded(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
         y = product(state, query, tl.zeros([S.value_block, S.chunk], tl.float32), S)
-        y *= tl.exp2(a)[None, :]
+        y *= faded(a)[None, :]
         if S.selective:
             y += skip * tl.trans(value.to(tl.float32))
         state = _advance(state, key, value, weight, last, S)
