@@ -44,6 +44,7 @@ test-cuda: $(INSTALLED) | $(REPORTS)
 test-rocm: $(INSTALLED) | $(REPORTS)
 	$(call emulated,rocm) --quick
 	$(BIN)/pytest -q --driver rocm tests/contract/test_built_in.py $(PYTEST_ARGS)
+	$(BIN)/pytest -q --driver rocm tests/pool -k rocm $(PYTEST_ARGS)
 
 test-ascend: export LD_LIBRARY_PATH := $(CURDIR)/$(ASCEND)/placeholders
 test-ascend: $(ASCEND)/installed | $(REPORTS)
@@ -51,6 +52,7 @@ test-ascend: $(ASCEND)/installed | $(REPORTS)
 		--preload ascend.plugin
 	$(ASCEND)/bin/pytest -q --driver ascend --model-sized tests/contract/test_built_in.py \
 		tests/ascend $(PYTEST_ARGS)
+	$(ASCEND)/bin/pytest -q --driver ascend tests/pool -k ascend $(PYTEST_ARGS)
 
 # From its wheel, in a folder outside the checkout.
 test-example: $(INSTALLED) | $(REPORTS)

@@ -1,7 +1,7 @@
 """KV caches, state caches and sequence-mixer kernels behind one interface, for any chip."""
 
 from hal.batch import Batch
-from hal.errors import HalError
+from hal.errors import HalError, OutOfCache
 from hal.limits import Bucket, Limits
 from hal.models.cache_plan import CachePlan, plan_cache
 from hal.ops.attention import Attention
@@ -14,6 +14,9 @@ from hal.ops.mamba2 import Mamba2
 from hal.ops.ragged import RaggedAttention
 from hal.plugins.driver import Driver
 from hal.plugins.selection import drivers, select
+from hal.pool.manager import PoolStats
+from hal.pool.pool import Pool
+from hal.pool.sequences import Sequence
 from hal.runtime.runtime import Runtime
 from hal.runtime.step import Step
 
@@ -30,9 +33,13 @@ __all__ = [
     "Limits",
     "LinearAttention",
     "Mamba2",
+    "OutOfCache",
     "Part",
+    "Pool",
+    "PoolStats",
     "RaggedAttention",
     "Runtime",
+    "Sequence",
     "Spec",
     "Step",
     "drivers",

@@ -1,4 +1,4 @@
-"""The one exception, and the checks of single values that raise it."""
+"""The exceptions, and the checks of single values."""
 
 import math
 from collections.abc import Collection
@@ -11,6 +11,10 @@ INT32_MAX = 2**31 - 1
 
 class HalError(Exception):
     """A refusal. It comes before anything is written, and names the value and the limit."""
+
+
+class OutOfCache(HalError):
+    """A pool has no room, even after evicting. No sequence has changed."""
 
 
 def require_int(name: str, value: object, least: int = 1, most: int = INT32_MAX) -> int:

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from hal.runtime.runtime import Runtime
 
 
+def free_host_memory() -> int:
+    info = Path("/proc/meminfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("MemAvailable:"):
+            return int(line.split()[1]) * 1024
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+
+
 class Driver(ABC):
     """One kind of chip. `hal.select` makes an instance for one device."""
 
@@ -93,11 +101,7 @@ class Driver(ABC):
         """Bytes that could be allocated on the device now."""
         if self.device.type != "cpu":
             return torch.accelerator.get_memory_info(self.device)[0]
-        info = Path("/proc/meminfo")
-        for line in info.read_text().splitlines() if info.exists() else ():
-            if line.startswith("MemAvailable:"):
-                return int(line.split()[1]) * 1024
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        return free_host_memory()
 
     def layout(
         self, spec: Spec, limits: Limits, dtype: torch.dtype, page_size: int | None = None

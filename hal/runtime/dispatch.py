@@ -282,8 +282,10 @@ class Dispatcher:
             self._mark(self.context.layers)
 
     def close(self) -> torch.Stream | None:
+        self._closed = True
+        if not self.layers_left():
+            return self._lane.stream
         with self._lane.in_use:  # waits for a call that another thread is making
-            self._closed = True
             return self._lane.stream
 
     def _mark(self, names: Iterable[str]) -> None:

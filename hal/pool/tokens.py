@@ -1,0 +1,115 @@
+"""Reading an engine's token ids, and the rows of a step."""
+
+from array import array
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Listed
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from hal.errors import INT32_MAX, HalError, require_int
+from hal.limits import Limits
+from hal.pool.sequences import Sequence
+from hal.utils.fields import Array, Ints, as_ints, on_host, require_range
+
+NewTokens: TypeAlias = Ints | Listed[int | None]
+Row: TypeAlias = tuple[Sequence, NewTokens] | tuple[Sequence, NewTokens, int]
+ROW_FORM = "a row is (sequence, token ids) or (sequence, token ids, drafts)"
+
+
+class Rows(NamedTuple):
+    """The columns of a step's rows."""
+
+    sequences: Listed[Any]
+    tokens: Listed[Iterable[int]]
+    new: Array
+    drafts: Array | None
+    unknown: Mapping[int, list[int]]  # by row, which of its new tokens have no id yet
+    numbers: Array  # of the rows as they were given
+
+    def only(self, kept: list[int]) -> "Rows":
+        return Rows(
+            sequences=[self.sequences[at] for at in kept],
+            tokens=[self.tokens[at] for at in kept],
+            new=self.new[kept],
+            drafts=None if self.drafts is None else self.drafts[kept],
+            unknown={row: self.unknown[at] for row, at in enumerate(kept) if at in self.unknown},
+            numbers=self.numbers[kept],
+        )
+
+
+def token_array(values: Iterable[int] | bytes = ()) -> "array[int]":
+    return array("I", values)
+
+
+def read_tokens(name: str, values: Any, most: int, limit: str) -> "array[int]":
+    if getattr(values, "is_cpu", True) is False:
+        raise HalError(
+            f"{name} is on {values.device}, and token ids must be on the host. In a step, give "
+            "None for each that is not there yet, and its id to pool.resolve later"
+        )
+    values = on_host(name, values)
+    if len(values) > most:
+        raise HalError(f"{name} has {len(values)} tokens, and the most is {most} ({limit})")
+    ids = as_ints(name, values)
+    require_range(f"a token id of {name}", ids, INT32_MAX, "an int32", None)
+    return token_array(ids.astype(np.int32).tobytes())
+
+
+def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
+    try:
+        listed: list[Any] = list(rows)
+        widths = set(map(len, listed))
+    except TypeError:
+        raise HalError(f"plan takes a list of rows, and {ROW_FORM}, not {rows!r:.80}") from None
+    if len(listed) > limits.rows:
+        raise HalError(f"the step has {len(listed)} rows, and limits.rows is {limits.rows}")
+    if not widths <= {2, 3}:
+        raise HalError(f"{ROW_FORM}, not {min(widths - {2, 3})} values")
+    if len(widths) > 1:
+        listed = [row if len(row) == 3 else (*row, 0) for row in listed]
+    sequences, tokens, *drafts = zip(*listed) if listed else ((), ())
+
+    unknown: dict[int, list[int]] = {}
+    if not _are_lists_of_ids(tokens):
+        tokens = tuple(_read_row(at, given, limits, unknown) for at, given in enumerate(tokens))
+    new = np.fromiter(map(len, tokens), np.int64, len(tokens))
+    return Rows(
+        sequences=sequences,
+        tokens=tokens,
+        new=new,
+        drafts=_read_drafts(drafts[0]) if drafts else None,
+        unknown=unknown,
+        numbers=np.arange(len(new)),
+    )
+
+
+def _are_lists_of_ids(tokens: Listed[Any]) -> bool:
+    """The usual case, checked without a loop in Python."""
+    if set(map(type, tokens)) != {list}:
+        return False
+    try:
+        ids = token_array(list(chain.from_iterable(tokens)))
+    except (TypeError, OverflowError):
+        return False
+    return bool(np.frombuffer(ids, np.int32).min(initial=0) >= 0)
+
+
+def _read_row(row: int, given: Any, limits: Limits, unknown: dict[int, list[int]]) -> Listed[int]:
+    if isinstance(given, list | tuple):
+        if places := [at for at, token in enumerate(given) if token is None]:
+            unknown[row] = places
+            if len(places) == len(given):
+                return [0] * len(given)
+            given = [0 if token is None else token for token in given]
+        if all(type(token) is int and 0 <= token <= INT32_MAX for token in given):
+            return list(given)
+    return read_tokens(f"row {row}", given, limits.tokens, "limits.tokens")
+
+
+def _read_drafts(drafts: Listed[Any]) -> Array:
+    try:
+        return np.frombuffer(array("q", drafts), np.int64)
+    except (TypeError, OverflowError):
+        return np.array([require_int(f"row {row}: drafts", d, 0) for row, d in enumerate(drafts)])
