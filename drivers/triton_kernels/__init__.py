@@ -7,6 +7,7 @@ from hal.plugins import Kernel
 from .attention.host import TritonAbsorbed, TritonAttention, TritonRagged
 from .attention.merge import TritonMerge
 from .attention.pages import TritonGather, TritonWrite
+from .common.program import settle_hashes
 from .conv.host import TritonConv
 from .delta.decode import TritonDeltaDecode
 from .delta.prefill import TritonDeltaPrefill
@@ -26,5 +27,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonDeltaPrefill,
     TritonDeltaDecode,
 )
+
+settle_hashes(__name__)
 
 __all__ = ["KERNELS"]

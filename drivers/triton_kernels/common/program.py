@@ -6,6 +6,7 @@ launches cheaper.
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from dataclasses import is_dataclass, replace
@@ -189,6 +190,15 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
             f"{constants}, and {name} has {machine.shared}"
         )
     return compiled
+
+
+def settle_hashes(package: str) -> None:
+    """Triton's hash of a function depends on which of its callees were hashed before. Taking all in
+    one order lets a process find what another has compiled, whatever layers each opened first."""
+    for name in sorted(name for name in sys.modules if name.startswith(f"{package}.")):
+        for value in list(vars(sys.modules[name]).values()):
+            if isinstance(value, triton.JITFunction):
+                hash(value)
 
 
 def _folded(constants: Any) -> Any:
