@@ -113,6 +113,9 @@ class Live:
     new: Array
     past: Array
     drafts: Array
+    # If `past` is on the device: where each row's is in the lane's tables, and `past` is then 0. A
+    # place of 0 marks a row whose `past` the host knows.
+    past_places: Array | None = None
 
     @property
     def ends(self) -> Array:
@@ -163,7 +166,17 @@ def live_rows(batch: Batch) -> Live:
         tokens = int(start[-1] + new[-1])
     else:
         start, tokens = rows if len(rows) == total else np.arange(len(rows)), len(rows)
-    return Live(total, tokens, longest, furthest, rows, start, new, past, drafts)
+    return Live(
+        total=total,
+        tokens=tokens,
+        longest=longest,
+        furthest=furthest,
+        rows=rows,
+        start=start,
+        new=new,
+        past=past,
+        drafts=drafts,
+    )
 
 
 def without_past(batch: Batch) -> Batch:

@@ -36,6 +36,7 @@ class Bucket:
     rows: int
     tokens: int
     max_new: int
+    snapshots: int = 0  # in each cache group, and at most one on a row
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
@@ -57,3 +58,4 @@ def check_bucket(bucket: Bucket, limits: Limits) -> None:
     require_int("bucket.rows", bucket.rows, most=limits.rows)
     require_int("bucket.tokens", bucket.tokens, most=limits.tokens)
     require_int("bucket.max_new", bucket.max_new, most=limits.tokens)
+    require_int("bucket.snapshots", bucket.snapshots, 0, min(bucket.rows, bucket.tokens))

@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 import hal
 from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Rows, Setup, spans
 
-from ..torch_kernels.attention import TorchAbsorbed, TorchAttention
 from . import limits
 from .blocks import BlockKernel, count_blocks, find_blocks
 from .fused import Fused
@@ -74,7 +73,7 @@ class _Paged(BlockKernel[S]):
         self.metadata = _most_requests(setup) * self._width + setup.limits.tokens + 8
         self._replayed: dict[tuple[int, hal.Bucket], Lengths] = {}
 
-    def plan_blocks(self, rows: Rows) -> Plan:
+    def plan(self, rows: Rows) -> Plan:
         ends, live = _request_ends(rows), int(rows.new.sum())
         real = ends <= live
         row = np.searchsorted(np.cumsum(rows.new), ends[real])
@@ -109,7 +108,6 @@ class AscendAttention(_Paged[hal.Attention]):
     name = "ascend-attention"
     specs = (hal.Attention,)
     roles = ("long", "short")
-    plain = TorchAttention
 
     @classmethod
     def decline(cls, setup: Setup[hal.Attention]) -> str | None:
@@ -124,7 +122,7 @@ class AscendAttention(_Paged[hal.Attention]):
         spec = self.spec
         self._fused = Fused(setup.driver, spec.kv_heads, spec.out_dim, spec.softmax_scale)
 
-    def run_blocks(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
+    def run(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
         k, v = (cache[name].view(-1, BLOCK, *cache[name].shape[2:]).flatten(2) for name in "kv")
         out, lse = self._fused(
             *(_fit(call.q, plan.tokens, self.spec.heads), k, v, plan.lengths),
@@ -144,7 +142,6 @@ class AscendAbsorbed(_Paged[hal.LatentAttention]):
     name = "ascend-absorbed"
     specs = (hal.LatentAttention,)
     roles = ("absorbed",)
-    plain = TorchAbsorbed
 
     @classmethod
     def decline(cls, setup: Setup[hal.LatentAttention]) -> str | None:
@@ -161,7 +158,7 @@ class AscendAbsorbed(_Paged[hal.LatentAttention]):
         self._heads = 1 << (self.spec.heads - 1).bit_length()  # the operator takes powers of two
         self._fused = Fused(setup.driver, 1, self.spec.latent_dim, self.spec.softmax_scale)
 
-    def run_blocks(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
+    def run(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
         latent, rope = (
             part.view(-1, 1, BLOCK, part.shape[-1]) for part in (cache["latent"], cache["rope"])
         )

@@ -13,7 +13,7 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, Gather, Rows, Setup, Write, spans, starts
 
-from ..torch_kernels.pages import TorchGather, TorchWrite, restored, stored
+from ..torch_kernels.pages import TorchWrite, restored, stored
 from . import limits
 from .blocks import BlockKernel, count_blocks, find_blocks
 from .limits import BLOCK
@@ -33,7 +33,6 @@ class AscendWrite(BlockKernel[hal.Spec]):
     name = "ascend-write"
     specs = (hal.Attention, hal.LatentAttention)
     roles = ("write",)
-    plain = TorchWrite
     capturable = True
     note = "writes by indexing with a bucket and in Runtime.write: the operator cannot skip a token"
 
@@ -45,7 +44,7 @@ class AscendWrite(BlockKernel[hal.Spec]):
         super().__init__(setup)
         self._padded = TorchWrite(setup)
 
-    def run_blocks(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
+    def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
         if not call.dense:
             self._padded.run(None, call, cache, workspace)
             return
@@ -76,7 +75,6 @@ class AscendGather(BlockKernel[hal.LatentAttention]):
     name = "ascend-gather"
     specs = (hal.LatentAttention,)
     roles = ("gather",)
-    plain = TorchGather
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:
@@ -89,7 +87,7 @@ class AscendGather(BlockKernel[hal.LatentAttention]):
         blocks = rows * (count_blocks(context) + 1) + plans  # each cut may repeat a block
         self.metadata = 2 * blocks + 8 * plans + tokens + 4
 
-    def plan_blocks(self, rows: Rows) -> Plan:
+    def plan(self, rows: Rows) -> Plan:
         live = np.flatnonzero(rows.new)
         past, new = rows.past[live], rows.new[live]
         first, skipped = np.divmod(past, BLOCK)
@@ -102,7 +100,7 @@ class AscendGather(BlockKernel[hal.LatentAttention]):
             kept = rows.upload(spans(starts(read) + skipped, new))
         return Plan(rows.upload(found[:, None]), rows.upload(lengths), int(read.sum()), kept)
 
-    def run_blocks(self, plan: Plan, call: Gather, cache: Cache, workspace: Tensor) -> None:
+    def run(self, plan: Plan, call: Gather, cache: Cache, workspace: Tensor) -> None:
         caches = _as_blocks([cache[name] for name in call.targets])
         found = [part.new_empty((plan.read, *part.shape[2:])) for part in caches]
         torch.ops.npu.npu_gather_pa_kv_cache(*caches, plan.blocks, plan.lengths, *found)

@@ -13,7 +13,7 @@ from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Column, Rows,
 
 from ..machine import machine_of
 from . import fa3_operator
-from .library import LibraryKernel, Pool, capability, most_new, most_rows, readable
+from .library import LibraryKernel, PerPlan, capability, most_new, most_rows, readable
 from .paged import PagedKernel, cache_unserved, latent_unserved
 from .ragged import RaggedKernel, bounds
 
@@ -110,7 +110,7 @@ class _Paged(_Fa3[P], PagedKernel[P]):
     def __init__(self, setup: Setup[P]) -> None:
         super().__init__(setup)
         self._window: int | None = getattr(self.spec, "window", None)
-        self._tables: Pool[Tensor] = Pool()
+        self._tables: PerPlan[Tensor] = PerPlan()
         self._columns = torch.arange(self._width(most_new(setup)), device=self.device)
         self.metadata += 3 * most_rows(setup) + 4
 

@@ -20,7 +20,7 @@ from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Rows, Setup, 
 
 from ..machine import machine_of
 from . import flashinfer_library as flashinfer
-from .library import Pool, most_rows, most_tokens, readable, sizes_unserved
+from .library import PerPlan, most_rows, most_tokens, readable, sizes_unserved
 from .paged import PagedKernel, cache_unserved, latent_unserved
 from .ragged import bounds
 
@@ -69,11 +69,10 @@ class _Paged(PagedKernel[S]):
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)
         self._scratch = flashinfer.scratch_by_lane(setup, self._scratch_bytes())
-        self._wrappers: Pool[Any] = Pool()
+        self._wrappers: PerPlan[Any] = PerPlan()
         self._uploads: dict[int, torch.Event] = {}  # each wrapper's last, by its id
 
     def bind(self, caches: Sequence[Cache]) -> None:
-        super().bind(caches)
         for lane in range(self.setup.limits.lanes):
             self._wrappers.get(lane, None, 0, partial(self._wrapper, lane, None, 0))
 

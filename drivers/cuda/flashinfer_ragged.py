@@ -12,7 +12,7 @@ import hal
 from hal.plugins import Array, Cache, Rows, Setup
 
 from . import flashinfer_library as flashinfer
-from .library import MOST_OFFSET, Pool, most_rows, sizes_unserved
+from .library import MOST_OFFSET, PerPlan, most_rows, sizes_unserved
 from .ragged import RaggedKernel, bounds, chunks_of_a_row
 
 READY_CHUNKS = 32  # of MLA's context, whose wrappers `bind` makes; a step with more makes those
@@ -39,7 +39,7 @@ class FlashInferRagged(RaggedKernel):
     def __init__(self, setup: Setup[hal.RaggedAttention]) -> None:
         super().__init__(setup)
         self._scratch = flashinfer.scratch_by_lane(setup, flashinfer.partial_bytes(setup))
-        self._wrappers: Pool[Any] = Pool()
+        self._wrappers: PerPlan[Any] = PerPlan()
 
     def bind(self, caches: Sequence[Cache]) -> None:
         chunks = chunks_of_a_row(self.setup)

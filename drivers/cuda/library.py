@@ -90,7 +90,7 @@ def readable(x: Tensor, length: int) -> Tensor:
     return x if by_token and by_head and reach <= MOST_OFFSET else x.contiguous()
 
 
-class Pool(Generic[T]):
+class PerPlan(Generic[T]):
     """Something on the device for each plan that a kernel makes in a step, kept for the next step.
 
     A kernel plans once for each cache group that it serves, and once for each chunk of MLA's

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import Cache, Kernel, Rows, Setup
+from hal.plugins import Cache, Rows, Setup
 
 from .library import MOST_OFFSET, VECTOR_BYTES, LibraryKernel
 
@@ -45,24 +45,10 @@ class PagedKernel(LibraryKernel[S]):
 
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)
-        # Strides are known only at `bind`, when it is too late to decline or to ask for workspace.
-        self._stand_in, self._active = _stand_in(setup), True
-        if self._stand_in:
-            self.workspace, self.metadata = self._stand_in.workspace, self._stand_in.metadata
-        self.metadata += setup.limits.tokens // 4 + 8
+        self.metadata = setup.limits.tokens // 4 + 8
 
-    def bind(self, caches: Sequence[Cache]) -> None:
-        reason = next(filter(None, map(self._unreadable, caches)), None)
-        self._active, self.capturable, self.note = not reason, True, None
-        if not reason:
-            return
-        if not (other := self._stand_in):
-            raise hal.HalError(
-                f"{self.name} cannot read these caches, and no other kernel may: {reason}"
-            )
-        other.bind(caches)
-        mark = " (fallback)" if type(other) in self.setup.driver.fallbacks() else ""
-        self.capturable, self.note = other.capturable, f"gives way to {other.name}{mark}: {reason}"
+    def decline_caches(self, caches: Sequence[Cache]) -> str | None:
+        return next(filter(None, map(self._unreadable, caches)), None)
 
     def _unreadable(self, cache: Cache) -> str | None:
         for name, part in cache.items():
@@ -75,8 +61,6 @@ class PagedKernel(LibraryKernel[S]):
         return None
 
     def plan(self, rows: Rows) -> Any:
-        if self._stand_in and not self._active:
-            return self._stand_in.plan(rows)
         spare = None
         if rows.bucket:
             flags = np.arange(rows.tokens + -rows.tokens % 4) >= rows.new.sum()
@@ -84,8 +68,6 @@ class PagedKernel(LibraryKernel[S]):
         return Plan(rows.tokens, spare, self._schedule(rows))
 
     def run(self, plan: Any, call: Any, cache: Cache, workspace: Tensor) -> None:
-        if self._stand_in and not self._active:
-            return self._stand_in.run(plan, call, cache, workspace)
         tokens, spare, schedule = plan
         out = target = call.out[:tokens]
         if len(target) < tokens or not target.is_contiguous():
@@ -113,12 +95,3 @@ class PagedKernel(LibraryKernel[S]):
         self, schedule: Any, call: Any, cache: Cache, out: Tensor, lse: bool
     ) -> Tensor | None:
         """Fill `out`, which is contiguous. With `lse`, return it in base e, as [tokens, heads]."""
-
-
-def _stand_in(setup: Setup[Any]) -> Kernel[Any] | None:
-    """The best kernel that reads any layout, and asks no more of a step than a library does."""
-    for kernel in setup.others:
-        waits = setup.device_lengths and kernel.host_lengths
-        if not (issubclass(kernel, LibraryKernel) or waits or kernel.decline(setup)):
-            return kernel(setup)
-    return None

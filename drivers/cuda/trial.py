@@ -25,7 +25,7 @@ STEPS = ([0, 0], [140, 21]), ([140, 21], [1, 1]), ([141, 22], [2, 1]), ([143, 23
 RAGGED_STEP = hal.Batch([0, 0], [70, 9], keys=[150, 9])
 WINDOW = 37  # short enough to hide some of these steps' keys
 TOLERANCE = 0.05  # relative for a token's output, absolute for an LSE: far above rounding
-PATIENCE = 2.0  # seconds before the user is told
+QUIET_SECONDS = 2.0  # before the user is told
 
 _log = logging.getLogger(__name__)
 _trying = ContextVar("trying", default=False)
@@ -58,7 +58,7 @@ def failure(kernel: type[Kernel[Any]], setup: Setup[Any]) -> str | None:
 @contextmanager
 def _announced(name: str, spec: hal.Spec) -> Iterator[None]:
     message = "Preparing %s for %s. Its library may compile for minutes, and keeps the result."
-    timer = threading.Timer(PATIENCE, _log.warning, (message, name, spec))
+    timer = threading.Timer(QUIET_SECONDS, _log.warning, (message, name, spec))
     timer.start()
     try:
         yield

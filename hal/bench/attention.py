@@ -167,7 +167,7 @@ class Absorbed(Attending):
 
     def _record_absorbed(self) -> "partial[None] | None":
         """The launch between the projections, which no public call makes alone."""
-        chosen = self.runtime._context.services[LAYER].choice.all
+        chosen = self.runtime._context.layer_sets[LAYER].choice.all
         kernel: Any = next((k for k in chosen if k.setup.role == "absorbed"), None)
         if kernel is None:  # one kernel does it all
             return None

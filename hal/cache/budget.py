@@ -1,4 +1,4 @@
-"""How many pages and slots there are, and where each part lies in one pool."""
+"""How many pages and slots there are, and where each part lies in one allocation."""
 
 import math
 import re
@@ -22,7 +22,7 @@ UNITS = {"": 1, "b": 1} | {
 class Alignment(NamedTuple):
     """In bytes."""
 
-    pool: int
+    whole: int
     part: int
 
     @staticmethod
@@ -31,7 +31,7 @@ class Alignment(NamedTuple):
         return Alignment(size, size if every_part else 1)
 
 
-class Pool(NamedTuple):
+class Placement(NamedTuple):
     offsets: dict[tuple[str, str], int]  # by layer and part, from the aligned start
     align: int
     size: int  # from the aligned start
@@ -51,16 +51,16 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def lay_out(groups: Mapping[str, Group], counts: Mapping[str, int], align: Alignment) -> Pool:
-    offsets, size, start = {}, 0, align.pool
+def lay_out(groups: Mapping[str, Group], counts: Mapping[str, int], align: Alignment) -> Placement:
+    offsets, size, start = {}, 0, align.whole
     for group in groups.values():
         for layer in group.owners:
             for name, part in layer.parts.items():
                 offsets[layer.name, name] = size = round_up(size, math.lcm(part.align, align.part))
                 size += counts[group.name] * part.bytes
                 start = math.lcm(start, part.align)
-    size = round_up(size, align.pool)
-    return Pool(offsets, start, size, size + start if size else 0)
+    size = round_up(size, align.whole)
+    return Placement(offsets, align=start, size=size, allocation=size + start if size else 0)
 
 
 def most_units(group: Group) -> int:

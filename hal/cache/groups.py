@@ -1,13 +1,19 @@
 """Layers, and the cache groups that give them one page table or one set of slots."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from hal.cache.access import Access, StandardAccess
 from hal.errors import HalError, require_int
+from hal.limits import Limits
 from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
 from hal.ops.paged import PagedSpec
 from hal.ops.span import SPAN
+from hal.plugins.driver import Driver
 from hal.utils.fields import ByGroup, for_group
 
 
@@ -53,22 +59,31 @@ class Layer:
     spec: Spec
     group: Group | None = None
     owner: "Layer | None" = None  # whose cache it reads
-    parts: dict[str, Part] = field(default_factory=dict)
+    parts: dict[str, Part] = field(default_factory=dict)  # as the driver lays them out
+    standard: dict[str, Part] = field(default_factory=dict)  # as the spec does
     cache: Cache = field(default_factory=dict)
+    access: Access = field(default_factory=StandardAccess)
     # If it is bound without its span: by slot, the span and a fingerprint of what hal left there.
     left: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def bare(self) -> bool:
-        return bool(self.cache) and not set(self.parts) - {SPAN} <= set(self.cache)
+        return bool(self.cache) and self.is_bare(self.cache)
+
+    def is_bare(self, cache: Cache) -> bool:
+        """Whether these parts, which `bind` accepts, are a standard `state` without its ring."""
+        return not set(self.parts) - {SPAN} <= set(cache)
 
 
 def arrange(
     specs: Mapping[str, Spec],
+    *,
+    driver: Driver,
+    limits: Limits,
+    dtype: torch.dtype,
     shared: Mapping[str, str],
     regrouped: Mapping[str, Sequence[str]],
     page_size: ByGroup[int] | None,
-    layout: Callable[[Spec, int | None], dict[str, Part]],
 ) -> tuple[dict[str, Layer], dict[str, Group]]:
     if not isinstance(specs, Mapping) or not specs:
         raise HalError(f"layers must be a dict from names to specs, not {specs!r:.80}")
@@ -100,14 +115,20 @@ def arrange(
         size = for_group("page_size", page_size, group.name, groups)
         size = None if size is None else require_int("page_size", size)
         if group.paged:
-            # The default is the driver's, which it states as the first axis of a page.
-            group.page_size = size or _first(layout(group.layers[0].spec, None)).shape[0]
+            first = group.layers[0].spec
+            group.page_size = size or _default_page_size(driver, first, limits, dtype)
             windows = [window_of(layer.spec) for layer in group.layers]
             group.window = None if None in windows else max(w for w in windows if w)
         for layer in group.layers:
-            layer.parts = layout(layer.spec, group.page_size)
+            layer.parts = dict(driver.layout(layer.spec, limits, dtype, group.page_size))
+            layer.standard = Driver.layout(driver, layer.spec, limits, dtype, group.page_size)
+            if not group.paged:
+                _require_span(layer, driver)
     for layer in layers.values():
-        if layer.owner and layer.parts != layer.owner.parts:
+        if layer.owner and (layer.parts, layer.standard) != (
+            layer.owner.parts,
+            layer.owner.standard,
+        ):
             raise HalError(
                 f"layer {layer.name!r} cannot share the cache of {layer.owner.name!r}: it needs "
                 f"{layer.parts}, and that holds {layer.owner.parts}"
@@ -126,8 +147,22 @@ def window_of(spec: Spec) -> int | None:
     return spec.reach if isinstance(spec, PagedSpec) else None
 
 
-def _first(parts: dict[str, Part]) -> Part:
-    return next(iter(parts.values()))
+def _default_page_size(driver: Driver, spec: Spec, limits: Limits, dtype: torch.dtype) -> int:
+    """The size that gives the driver's default layout. It may have another for some specs."""
+    default = driver.layout(spec, limits, dtype)
+    for size in driver.page_size, *(axis for part in default.values() for axis in part.shape):
+        with suppress(HalError):
+            if driver.layout(spec, limits, dtype, size) == default:
+                return size
+    raise HalError(f"the {driver} gives {spec} a default page of no known size: pass page_size=")
+
+
+def _require_span(layer: Layer, driver: Driver) -> None:
+    span = layer.parts.setdefault(SPAN, layer.standard[SPAN])
+    if span.dtype != torch.int32 or not span.shape:
+        raise HalError(
+            f"the {driver} gives {layer.spec} the {SPAN} {span}, which must be int32 cells"
+        )
 
 
 def _default_group(spec: Spec) -> str:

@@ -41,7 +41,9 @@ def _is_as_left(layer: Layer, slot: int) -> bool:
     """If not, the engine has put another state there, of a length that only it knows. Zeros may be
     the state of any length."""
     unchanged = layer.left[slot][1] == _fingerprint(layer, slot)
-    return unchanged and bool(layer.cache["state"][slot].any())
+    return unchanged and any(
+        part[slot].any() for name, part in layer.cache.items() if name != "position"
+    )
 
 
 def _fingerprint(layer: Layer, slot: int) -> int:

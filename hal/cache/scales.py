@@ -21,7 +21,7 @@ Graph: TypeAlias = tuple[int, Bucket | None]  # a lane, and the bucket of its st
 
 def quantised_parts(layer: Layer) -> list[str]:
     scaled = layer.spec.scaled_parts if isinstance(layer.spec, PagedSpec) else ()
-    return [name for name in scaled if layer.parts[name].dtype in QUANTISED]
+    return [name for name in scaled if layer.standard[name].dtype in QUANTISED]
 
 
 class Scales:
@@ -41,7 +41,7 @@ class Scales:
         numbers, tensors = {}, {}
         for part, scale in scales.items():
             key = (layer.owner or layer).name, part
-            if scale is None and layer.parts[part].dtype == torch.int8:
+            if scale is None and layer.standard[part].dtype == torch.int8:
                 raise HalError(f"an int8 cache needs {part}_scale: at 1 it holds only integers")
             if isinstance(scale, Tensor) and not scale.is_cpu:
                 tensors[key] = scale

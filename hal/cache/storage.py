@@ -1,4 +1,4 @@
-"""The tensors behind the caches: carved from one pool, or the engine's own."""
+"""The tensors behind the caches: carved from one allocation, or the engine's own."""
 
 from collections.abc import Mapping
 
@@ -31,23 +31,25 @@ def allocate_bytes(size: int, driver: Driver, purpose: str) -> Tensor:
 def allocate(
     groups: Mapping[str, Group], counts: Mapping[str, int], align: Alignment, driver: Driver
 ) -> tuple[dict[str, Cache], Regions]:
-    plan = lay_out(groups, counts, align)
-    pool = allocate_bytes(plan.allocation, driver, "caches")
-    pool = pool[-pool.data_ptr() % plan.align :]
+    placement = lay_out(groups, counts, align)
+    memory = allocate_bytes(placement.allocation, driver, "caches")
+    memory = memory[-memory.data_ptr() % placement.align :]
 
     def carve(offset: int, count: int, part: Part) -> Tensor:
-        return pool[offset : offset + count * part.bytes].view(part.dtype).view(count, *part.shape)
+        return (
+            memory[offset : offset + count * part.bytes].view(part.dtype).view(count, *part.shape)
+        )
 
     with torch.inference_mode(False):
         caches: dict[str, Cache] = {
             layer.name: {
-                name: carve(plan.offsets[layer.name, name], counts[group.name], part)
+                name: carve(placement.offsets[layer.name, name], counts[group.name], part)
                 for name, part in layer.parts.items()
             }
             for group in groups.values()
             for layer in group.owners
         }
-    return caches, [(pool.data_ptr(), plan.size)] if plan.size else []
+    return caches, [(memory.data_ptr(), placement.size)] if placement.size else []
 
 
 def storage_regions(caches: Mapping[str, Cache]) -> Regions:
@@ -75,7 +77,12 @@ def check_bound(
         _check_names(layer, cache)
         for name, tensor in cache.items():
             where = f"layer {layer.name!r}, part {name!r}"
-            _check_part(where, tensor, layer.parts[name], device)
+            _check_part(
+                where,
+                tensor,
+                (layer.standard if layer.is_bare(cache) else layer.parts)[name],
+                device,
+            )
             unit = layer.group.unit
             require_int(f"{where}: the number of {unit}s", len(tensor), 1, most_units(layer.group))
             count = counts.setdefault(layer.group.name, len(tensor))
@@ -97,7 +104,7 @@ def _identity(cache: Cache) -> object:
 def _check_names(layer: Layer, cache: Cache) -> None:
     given, wanted = set(cache) - {SPAN}, set(layer.parts) - {SPAN}
     bare = isinstance(layer.spec, StateSpec) and layer.spec.allows_bare_state and given == {"state"}
-    if not (given == wanted or bare) or not set(cache) <= set(layer.parts):
+    if not (given == wanted or bare) or (SPAN in cache and SPAN not in layer.parts):
         raise HalError(f"layer {layer.name!r} needs the parts {list(layer.parts)}, not {[*cache]}")
 
 

@@ -9,29 +9,50 @@ from torch import Tensor
 
 from hal.cache import envelope, history
 from hal.cache.copies import check_units
-from hal.cache.groups import Group, Layer, window_of
+from hal.cache.groups import Group, Layer
 from hal.cache.scales import Scales, quantised_parts
 from hal.cache.signature import Signature
 from hal.errors import HalError, require_int
-from hal.ops.base import Part, StateSpec
+from hal.ops.base import Cache, Part, StateSpec
+from hal.ops.paged import PagedSpec
 from hal.ops.ring import RingSpec
 from hal.ops.span import SPAN, span_after
-from hal.utils.fields import as_ints, for_group, on_host
-from hal.utils.tensors import as_bits, to_device
+from hal.utils.fields import Array, as_ints, for_group, on_host
 
 
 class _Place(NamedTuple):
-    """Where one exported tensor lives: in a slot, or at some (page, offset) pairs of a part."""
+    """Where a layer's share of a sequence lies: in a slot, or in pages from a first token on."""
 
-    key: str
-    form: Part
     layer: Layer
+    forms: dict[str, Part]  # of its exported tensors, by part
     slot: int = 0
-    part: str = ""
-    cells: tuple[Tensor, ...] = ()
+    pages: Array = np.zeros(0, np.int64)
+    first: int = 0
 
-    def slot_parts(self) -> dict[str, Tensor]:
-        return {name: part[self.slot] for name, part in self.layer.cache.items()}
+    def key(self, part: str) -> str:
+        return f"{self.layer.name}/{part}"
+
+    def read(self, length: int) -> Cache:
+        layer = self.layer
+        if isinstance(layer.spec, StateSpec):
+            history.verify(layer, [self.slot], [(length, 0, 0)])
+            slot = layer.access.read_slot(layer.cache, self.slot)
+            return {"state": layer.spec.export_state(slot, length)}
+        count = next(iter(self.forms.values())).shape[0]
+        return layer.access.read_tokens(layer.cache, self.pages, self.first, count)
+
+    def write(self, length: int, values: Cache) -> None:
+        layer, cache = self.layer, self.layer.cache
+        if not isinstance(layer.spec, StateSpec):
+            layer.access.write_tokens(cache, self.pages, self.first, values)
+            return
+        slot = layer.access.read_slot(cache, self.slot)
+        layer.spec.import_state(slot, length, values["state"])
+        layer.access.write_slot(cache, self.slot, slot)
+        if SPAN in cache:
+            cache[SPAN][self.slot] = torch.tensor(span_after(length, 0)).int().item()
+        elif values["state"].is_cpu:
+            history.remember(layer, [self.slot], [(length, 0)])
 
 
 class Transfer:
@@ -60,12 +81,7 @@ class Transfer:
             if part in known:
                 data[key] = torch.tensor(known[part], dtype=torch.float32)
         for place in self._places(length, pages, slot):
-            spec, cache = place.layer.spec, place.layer.cache
-            if isinstance(spec, StateSpec):
-                history.verify(place.layer, [place.slot], [(length, 0, 0)])
-                data[place.key] = spec.export_state(place.slot_parts(), length)
-            else:
-                data[place.key] = as_bits(cache[place.part])[place.cells].view(place.form.dtype)
+            data |= {place.key(part): values for part, values in place.read(length).items()}
         # Indexing keeps the axis order of an engine's own tensors, and safetensors takes one order.
         return envelope.sealed({key: x.contiguous() for key, x in data.items()}, identity)
 
@@ -78,11 +94,11 @@ class Transfer:
         self._signature.check(envelope.tensor(data, "model"))
         length = require_int("length", envelope.number(data, "length"), 0, self._context)
         places = list(self._places(length, pages, slot))
-        if extra := set(data) - {*header, *self._scale_keys, *(place.key for place in places)}:
+        forms = {place.key(part): form for place in places for part, form in place.forms.items()}
+        if extra := set(data) - {*header, *self._scale_keys, *forms}:
             names = sorted(extra, key=str)
             raise HalError(f"the sequence holds {names!r:.200}, which no layer here has")
         scales = {key: self._scale_keys[key] for key in data if key in self._scale_keys}
-        forms = {place.key: place.form for place in places}
         for key, form in (forms | dict.fromkeys(scales, Part((), torch.float32))).items():
             found = envelope.tensor(data, key)
             if (found.shape, found.dtype) != (form.shape, form.dtype):
@@ -93,20 +109,13 @@ class Transfer:
         envelope.check(data, identity)
         for place in places:
             if isinstance(place.layer.spec, RingSpec):
-                _require_fits(place.key, data[place.key], place.layer.parts["state"].dtype)
+                key = place.key("state")
+                _require_fits(key, data[key], place.layer.standard["state"].dtype)
         self._scales.adopt({part: float(data[key]) for key, part in scales.items()})
 
         for place in places:
-            spec, cache = place.layer.spec, place.layer.cache
-            values = data[place.key].detach().to(self._device)
-            if isinstance(spec, StateSpec):
-                spec.import_state(place.slot_parts(), length, values)
-                if SPAN in cache:
-                    cache[SPAN][place.slot] = torch.tensor(span_after(length, 0)).int().item()
-                elif self._device.type == "cpu":
-                    history.remember(place.layer, [place.slot], [(length, 0)])
-            else:
-                as_bits(cache[place.part])[place.cells] = as_bits(values)
+            values = {part: data[place.key(part)].detach().to(self._device) for part in place.forms}
+            place.write(length, values)
 
     def _places(self, length: int, pages: Any, slot: Any) -> Iterator[_Place]:
         for group in self._groups.values():
@@ -115,37 +124,32 @@ class Transfer:
             if given is None:
                 raise HalError(f"cache group {group.name!r} needs {option}=")
             if group.paged:
-                cells = self._cells(group, length, given)
+                skipped, table = _reached_pages(group, length, given)
             else:
                 given = require_int("slot", given, 0, group.count - 1)
             for layer in group.owners:
                 if isinstance(layer.spec, StateSpec):
-                    form = layer.spec.exported_part(self._dtype)
-                    yield _Place(f"{layer.name}/state", form, layer, given)
-                    continue
-                count = length - _first_kept(length, window_of(layer.spec))
-                own = tuple(x[len(x) - count :] for x in cells)
-                for name, part in layer.parts.items():
-                    form = Part((count, *part.shape[1:]), part.dtype)
-                    yield _Place(f"{layer.name}/{name}", form, layer, part=name, cells=own)
-
-    def _cells(self, group: Group, length: int, pages: Any) -> tuple[Tensor, ...]:
-        """Page and offset of each position that the group's next token can reach."""
-        page, offset = np.divmod(
-            np.arange(_first_kept(length, group.window), length), group.page_size
-        )
-        if len(page):
-            pages = on_host("pages", pages)
-            if len(pages) <= page[-1]:
-                raise HalError(f"{length} tokens need {page[-1] + 1} pages, not {len(pages)}")
-            table = as_ints("pages", pages[page[0] : page[-1] + 1])
-            check_units(group, table, distinct=True)
-            page = table[page - page[0]]
-        return to_device(page, self._device), to_device(offset, self._device)
+                    yield _Place(layer, {"state": layer.spec.exported_part(self._dtype)}, given)
+                elif isinstance(layer.spec, PagedSpec):
+                    first = layer.spec.first_reached(length)
+                    forms = {
+                        name: Part((length - first, *part.shape[1:]), part.dtype)
+                        for name, part in layer.standard.items()
+                    }
+                    yield _Place(layer, forms, pages=table, first=first - skipped)
 
 
-def _first_kept(length: int, window: int | None) -> int:
-    return 0 if window is None else max(0, length - window + 1)
+def _reached_pages(group: Group, length: int, pages: Any) -> tuple[int, Array]:
+    """The pages that the group's next token can reach, after the count of tokens before them."""
+    size, first = group.page_size, group.first_reached(length)
+    if first == length:
+        return first, np.zeros(0, np.int64)
+    pages, needed = on_host("pages", pages), -(-length // size)
+    if len(pages) < needed:
+        raise HalError(f"{length} tokens need {needed} pages, not {len(pages)}")
+    table = as_ints("pages", pages[first // size : needed])
+    check_units(group, table, distinct=True)
+    return first - first % size, table
 
 
 def _require_fits(key: str, state: Tensor, stored: torch.dtype) -> None:

@@ -50,13 +50,13 @@ def conformance(
     from hal.conformance.examiner import Exam, Examiner, settings
     from hal.conformance.report import Report, Result
     from hal.conformance.run import choose, default_workers, run
-    from hal.conformance.worker import Patience, Target
+    from hal.conformance.worker import Target, Timeouts
 
     one_dtype = one_dtype or quick
     tasks = choose(only or (), quick, one_dtype)
     count = default_workers(len(tasks)) if workers is None else workers
     _check(driver, count, timeout, json, junit)
-    exam = Exam(Target(driver, device, preload), Patience(timeout), one_dtype)
+    exam = Exam(Target(driver, device, preload), Timeouts(timeout), one_dtype)
     first = Examiner(exam, isolated=count > 0)
     options = {"quick": quick, "one_dtype": one_dtype, "only": only or [], "preload": preload}
     try:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from hal.conformance.case import DTYPES, all_cases
 from hal.conformance.report import NO_KERNEL, Result
 from hal.conformance.trace import Task, Trace, Use
-from hal.conformance.watch import Refused
-from hal.conformance.worker import InProcess, Patience, Target, Worker
+from hal.conformance.watch import KernelRefused, Refused
+from hal.conformance.worker import InProcess, Target, Timeouts, Worker
 
 SHRUNK_FAILURES = 5  # in one run; a later one is shrunk by the command that repeats it
 SHRINK_SECONDS = 30  # for the first; each later one gets half as long
+REFUSALS = Refused.__name__, KernelRefused.__name__
 SETTINGS = ("HAL_", "TRITON_INTERPRET")  # the variables that a repeat needs
 
 
@@ -26,7 +27,7 @@ class Exam:
     """What the examiners of one run share."""
 
     target: Target
-    patience: Patience
+    timeouts: Timeouts
     one_dtype: bool = False  # a case goes on to the next dtype only for kernels that decline it
     shrunk: list[str] = field(default_factory=list)
     refusals: dict[object, Trace] = field(default_factory=dict)  # by kernel, dtype and jobs
@@ -42,7 +43,7 @@ class Exam:
 class Examiner:
     def __init__(self, exam: Exam, isolated: bool = True) -> None:
         self.exam = exam
-        self.worker = Worker(exam.target, exam.patience) if isolated else InProcess(exam.target)
+        self.worker = Worker(exam.target, exam.timeouts) if isolated else InProcess(exam.target)
 
     def examine(self, first: Task) -> Iterator[Result]:
         """The driver's own choice, then each kernel that it passed over."""
@@ -57,7 +58,7 @@ class Examiner:
             yield result
             if result.outcome != "declined":
                 ran.update(use.name for use in trace.uses)
-            refused = trace.ending and trace.ending.kind == Refused.__name__
+            refused = trace.ending and trace.ending.kind in REFUSALS
             if refused and self.exam.one_dtype and (other := _in_the_next_dtype(task.case)):
                 pending.append(task._replace(case=other))
             if task.kernel is None:
@@ -70,7 +71,7 @@ class Examiner:
             return self.worker.run(task)
         key = task.kernel, all_cases()[task.case].dtype, jobs
         trace = self.exam.refusals.get(key) or self.worker.run(task)
-        if trace.ending and str(trace.ending.reason).startswith(f"{task.kernel} declined"):
+        if trace.ending and trace.ending.kind == KernelRefused.__name__:
             self.exam.refusals[key] = trace
         return trace
 

@@ -73,13 +73,13 @@ class Report:
         return None if counts["passed"] else "every case was declined"
 
     def counts(self) -> dict[str, int]:
-        """`passed` is the sum of the last three."""
+        """The last three count passed cases. One that ran kernels of both kinds is in two."""
         outcomes = Counter(result.outcome for result in self.cases)
         passed = [result for result in self.cases if result.outcome == "passed"]
         fallback = sum(result.fallback for result in passed)
         idle = sum(not result.kernels for result in passed)
         return {outcome: outcomes[outcome] for outcome in OUTCOMES} | {
-            "own_kernels": len(passed) - fallback - idle,
+            "own_kernels": sum(any(not use.fallback for use in r.kernels) for r in passed),
             "fallback": fallback,
             "no_kernel": idle,
         }
@@ -115,8 +115,8 @@ class Report:
         return "\n".join(
             [
                 *lines,
-                f"Of those that passed, {counts['own_kernels']} ran on the driver's own kernels, "
-                f"{counts['fallback']} used a fallback, and {counts['no_kernel']} ran no kernel.",
+                f"Of those that passed, {counts['own_kernels']} ran a kernel of the driver's own, "
+                f"{counts['fallback']} a fallback, and {counts['no_kernel']} no kernel.",
                 f"The {self.facts['description']} {verdict} ({self.seconds:.0f} s).",
                 ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES),
             ]

@@ -9,13 +9,13 @@ import pytest
 from hal.conformance.examiner import Exam, Examiner
 from hal.conformance.run import choose
 from hal.conformance.trace import Task
-from hal.conformance.worker import Patience, Target
+from hal.conformance.worker import Target, Timeouts
 from hal.errors import HalError
 
 
 def as_test(target: Target, quick: bool, one_dtype: bool) -> Callable[..., None]:
     tasks = choose((), quick, one_dtype)
-    examiner = Examiner(Exam(target, Patience(None), one_dtype))
+    examiner = Examiner(Exam(target, Timeouts(None), one_dtype))
 
     @functools.cache
     def refusal() -> str | None:

@@ -17,11 +17,14 @@ import torch
 import hal
 from hal.conformance.case import DTYPES, Case, Declined, all_cases
 from hal.conformance.harness import CATALOGUE, LIMITS, Layer, Rig
+from hal.conformance.harness.allocators import Caches, Layouts
 from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.scenario import Journal, Scenario
 from hal.conformance.trace import Ending, Offered, Phase, Played, Task
 from hal.conformance.watch import Refused, Tell, Watch
+from hal.ops.ring import RingSpec
 from hal.plugins.discovery import describe
+from hal.runtime.observer import observing
 
 _RIGS = itertools.count()
 
@@ -41,7 +44,7 @@ class Trial:
             raise Declined("it needs a real accelerator")
         given = {"trial": self, "driver": self.driver, "dtype": self.dtype, **self.case.arguments}
         wanted = inspect.signature(self.case.function).parameters
-        with self.watch.runtimes():
+        with observing(self.watch):
             if scenario:
                 scenario.play(self.open(layers=scenario.layers, **scenario.options))
                 return
@@ -78,6 +81,27 @@ class Trial:
         tell, number = self.watch.tell, next(_RIGS)
         rig.on_step = lambda rows, spare: tell(Played(number, journal.add(rows, spare)))
         return rig
+
+    def open_bare(self, name: str) -> Rig:
+        """A rig whose engine binds the layer's standard `state` alone."""
+        spec = self.layer(name).spec
+        assert isinstance(spec, RingSpec)
+        kernels = self.runtime({name: spec}, LIMITS).kernels(name).values()
+        own = self.has_own_layout(name)
+        if own and not all(kernel.bare_state for kernel in kernels):
+            raise Declined("its own layout's kernels take no bare state")
+        state, device = spec.checkpoint(), self.driver.device
+
+        def allocate(layouts: Layouts) -> Caches:
+            shape = layouts[name][0], *state.shape
+            return {name: {"state": torch.empty(shape, dtype=state.dtype, device=device)}}
+
+        return self.open(name, allocate=allocate)
+
+    def has_own_layout(self, name: str) -> bool:
+        spec = self.layer(name).spec
+        standard = hal.Driver.layout(self.driver, spec, LIMITS, self.dtype)
+        return not spec.is_standard(self.layout(spec, LIMITS, self.dtype), standard)
 
     def runtime(
         self, specs: Mapping[str, hal.Spec], limits: hal.Limits, **options: Any

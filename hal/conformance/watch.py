@@ -2,19 +2,21 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
-from unittest import mock
+
+from torch import Tensor
 
 import hal
 from hal.conformance.case import Declined
 from hal.conformance.trace import Event, Offered, Phase, Planned, Rivals, Use
-from hal.ops.base import Spec
-from hal.plugins import Kernel, Setup
+from hal.plugins import Cache, Kernel, Setup
 from hal.plugins.discovery import offered_kernels
-from hal.runtime.choice import COMPOSED, Chooser
+from hal.runtime.choice import COMPOSED, NoKernel
+from hal.runtime.observer import Decision, Observer
+from hal.runtime.wrappers import Wrapper
 
 Tell = Callable[[Event], None]
 _offered = lru_cache(maxsize=1)(offered_kernels)  # finding plugins takes longer than most cases
@@ -22,6 +24,10 @@ _offered = lru_cache(maxsize=1)(offered_kernels)  # finding plugins takes longer
 
 class Refused(Declined):
     """The driver itself declined: it has no layout or no kernel for a layer."""
+
+
+class KernelRefused(Refused):
+    """The kernel that was put first declined every job."""
 
 
 def labels(driver: hal.Driver) -> dict[type[Kernel[Any]], str]:
@@ -34,118 +40,83 @@ def labels(driver: hal.Driver) -> dict[type[Kernel[Any]], str]:
     return found
 
 
-class Watch:
+class Watch(Observer):
     def __init__(self, driver: hal.Driver, first: str | None, tell: Tell) -> None:
         self.first, self.tell, self.labels = first, tell, labels(driver)
         self.chosen: set[str] = set()  # kernels that got a job, other than fallbacks
         self.reasons: dict[str, str] = {}  # why each kernel first declined one
-        self._phase = Phase.RUNNING
-
-    @contextlib.contextmanager
-    def runtimes(self) -> Iterator[None]:
-        with (
-            mock.patch.multiple(
-                "hal.runtime.runtime", Runtime=self._open, Chooser=partial(_Chooser, self)
-            ),
-            mock.patch("hal.runtime.choice.offered_kernels", _offered),
-        ):
-            yield
-
-    def _open(self, *arguments: Any, **options: Any) -> hal.Runtime:
-        if self._phase is Phase.RUNNING:
-            return _Runtime(self, *arguments, **options)
-        with mock.patch(
-            "hal.runtime.runtime.Chooser", Chooser
-        ):  # a kernel opens one to try itself out
-            return hal.Runtime(*arguments, **options)
+        self._fallbacks = driver.fallbacks()
 
     @contextlib.contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
-        self._phase = phase
         self.tell(phase)
         try:
             yield
         finally:
-            self._phase = Phase.RUNNING
             self.tell(Phase.RUNNING)
 
-    def follow(self, kernel: Kernel[Spec], use: Use, rivals: Rivals) -> None:
-        run, tell, untold = kernel.run, self.tell, [rivals]
+    def offered_kernels(self, driver: hal.Driver) -> Sequence[type[Kernel[Any]]]:
+        return _offered(driver)
 
-        def watched(plan: Any, call: Any, cache: Any, workspace: Any) -> None:
-            tell(use)
-            if untold:
-                tell(untold.pop())
-            run(plan, call, cache, workspace[: kernel.workspace])  # no more than it declared
+    def rank(self, kernels: Sequence[type[Kernel[Any]]]) -> Sequence[type[Kernel[Any]]]:
+        return sorted(kernels, key=lambda kernel: self._label(kernel) != self.first)
 
-        kernel.run = watched  # type: ignore[method-assign]
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        with self.phase(Phase.OPENING):
+            try:
+                yield
+            except NoKernel as error:
+                raise Refused(str(error)) from error
 
+    def offering(self, setup: Setup[hal.Spec]) -> None:
+        sizes = setup.limits, setup.page_size, setup.parts, setup.context_chunk
+        self.tell(Offered(repr((setup.spec, setup.role, *sizes, setup.device_lengths))))
 
-class _Chooser(Chooser):
-    def __init__(self, watch: Watch, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._watch = watch
-        self._candidates.sort(key=lambda kernel: self._label(kernel) != watch.first)
+    def chose(self, decision: Decision) -> Kernel[hal.Spec]:
+        kernel = decision.kernel
+        rivals = [other for other in decision.allowed if self._is_worth_a_run(other)]
+        for other in rivals:
+            if other in decision.declined:
+                self.reasons.setdefault(self._label(other), decision.declined[other])
+        if type(kernel) in COMPOSED:
+            return kernel
+        name = self._label(type(kernel))
+        if not decision.backup and (name == self.first or not decision.fallback):
+            self.chosen.add(name)
+        use = Use(name, type(kernel.spec).__name__, kernel.setup.role, decision.fallback)
+        others = Rivals(tuple(self._label(other) for other in rivals if other is not type(kernel)))
+        return _Watched(kernel, self.tell, use, others)
+
+    def opened(self) -> None:
+        if self.first in self.reasons and self.first not in self.chosen:
+            raise KernelRefused(f"{self.first} declined: {self.reasons[self.first]}")
+
+    def planning(self, batch: hal.Batch, bucket: hal.Bucket | None) -> None:
+        if isinstance(batch, hal.Batch):
+            self.tell(Planned(show(batch) + (f" in {bucket}" if bucket else "")))
 
     def _label(self, kernel: type[Kernel[Any]]) -> str:
-        return self._watch.labels.get(kernel, kernel.name)
+        return self.labels.get(kernel, kernel.name)
 
-    def _first(self, setup: Setup[Spec], indent: str, job: str, notes: list[str]) -> Kernel[Spec]:
-        watch, noted = self._watch, len(notes)
-        sizes = setup.limits, setup.page_size, setup.parts, setup.context_chunk
-        watch.tell(Offered(repr((setup.spec, setup.role, *sizes, setup.device_lengths))))
-        try:
-            built = super()._first(setup, indent, job, notes)
-        except hal.HalError as error:
-            if str(error).startswith(f"the {self._driver} has no {setup.role!r} kernel"):
-                raise Refused(str(error)) from error
-            raise
-        for line in notes[noted:]:
-            name, declined, reason = line.strip().partition(" declined: ")
-            if declined and name in self._allowed(setup):
-                watch.reasons.setdefault(name, reason)
-        name, fallback = self._label(type(built)), type(built) in self._fallbacks
-        if type(built) not in COMPOSED:
-            if name == watch.first or not fallback:
-                watch.chosen.add(name)
-            use = Use(name, type(setup.spec).__name__, setup.role, fallback)
-            watch.follow(built, use, Rivals(tuple(x for x in self._allowed(setup) if x != name)))
-        return built
-
-    def _allowed(self, setup: Setup[Spec]) -> Iterator[str]:
-        """The kernels that are made for a job and worth a run, less those that a user ruled out."""
-        made = [
-            k for k in self._candidates if isinstance(setup.spec, k.specs) and setup.role in k.roles
-        ]
-        forced = any(self._policy.forces(kernel.name) for kernel in made)
-        for kernel in made:
-            fallback = kernel in self._fallbacks
-            # The plain-torch fallbacks have cases of their own, and would double all the others.
-            if kernel in COMPOSED or (fallback and kernel.name.startswith("torch-")):
-                continue
-            if not self._policy.objection(
-                kernel.name, fallback=fallback, composed=False, rival=forced
-            ):
-                yield self._label(kernel)
+    def _is_worth_a_run(self, kernel: type[Kernel[Any]]) -> bool:
+        """The plain-torch fallbacks have cases of their own, and would double all the others."""
+        plain = kernel in self._fallbacks and kernel.name.startswith("torch-")
+        return not plain and kernel not in COMPOSED
 
 
-class _Runtime(hal.Runtime):
-    def __init__(self, watch: Watch, *arguments: Any, **options: Any) -> None:
-        self._watch = watch
-        with watch.phase(Phase.OPENING):
-            super().__init__(*arguments, **options)
-        for kernel, label in watch.labels.items():
-            if label == watch.first not in watch.chosen and kernel.name in watch.reasons:
-                raise Refused(f"{label} declined: {watch.reasons[kernel.name]}")
+class _Watched(Wrapper):
+    """Tells of each run, and gives the kernel no more workspace than it declared."""
 
-    def _attach(self, *arguments: Any, **options: Any) -> None:
-        with self._watch.phase(Phase.OPENING):
-            super()._attach(*arguments, **options)
+    def __init__(self, inner: Kernel[hal.Spec], tell: Tell, use: Use, rivals: Rivals) -> None:
+        super().__init__(inner)
+        self._tell, self._use, self._untold = tell, use, [rivals]
 
-    def plan(self, batch: hal.Batch, **options: Any) -> hal.Step:
-        bucket = f" in {options['bucket']}" if options.get("bucket") else ""
-        self._watch.tell(Planned(show(batch) + bucket))
-        return super().plan(batch, **options)
+    def run(self, plan: Any, call: Any, cache: Cache, workspace: Tensor) -> None:
+        self._tell(self._use)
+        if self._untold:
+            self._tell(self._untold.pop())
+        self.inner.run(plan, call, cache, workspace[: self.workspace])
 
 
 def show(batch: hal.Batch) -> str:

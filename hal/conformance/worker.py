@@ -68,7 +68,7 @@ class Target:
         }
 
 
-class Patience:
+class Timeouts:
     """How long a case may be silent. All workers share one.
 
     A kernel that has hung gets a few times the longest silence that ended, and less with each
@@ -111,8 +111,8 @@ class InProcess:
 class Worker:
     """A child process, started when it is needed, and again after it is lost."""
 
-    def __init__(self, target: Target, patience: Patience) -> None:
-        self._target, self._patience = target, patience
+    def __init__(self, target: Target, timeouts: Timeouts) -> None:
+        self._target, self._patience = target, timeouts
         self._process: BaseProcess | None = None
         self._facts: dict[str, Any] = {}
         self._used = self._closed = False
@@ -158,17 +158,17 @@ class Worker:
             process.kill()
 
     def _follow(self, task: Task, trace: Trace, facts: Mapping[str, Any]) -> Ending:
-        patience = self._patience
+        timeouts = self._patience
         try:
             self._pipe.send(task)
             while trace.ending is None:
-                limit, began = patience.limit(trace, facts), time.monotonic()
+                limit, began = timeouts.limit(trace, facts), time.monotonic()
                 if not self._pipe.poll(limit):
-                    patience.hangs[trace.latest, trace.phase] += 1
+                    timeouts.hangs[trace.latest, trace.phase] += 1
                     self._ask_for_its_stack()
                     return Ending("failed", f"it hung: no sign of life for {limit:.3g} s", "hang")
                 silence = time.monotonic() - began
-                patience.longest[trace.phase] = max(patience.longest[trace.phase], silence)
+                timeouts.longest[trace.phase] = max(timeouts.longest[trace.phase], silence)
                 trace.note(self._pipe.recv())
         except (EOFError, OSError):
             return Ending("failed", f"it crashed: {self._death()}", "crash")

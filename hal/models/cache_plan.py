@@ -83,7 +83,13 @@ def plan_cache(
     most = context or min(model.context or MOST_CONTEXT, MOST_CONTEXT)
     limits = Limits(rows=1, tokens=1 + drafts, context=most, drafts=drafts)
     _, groups = arrange(
-        specs, shared, {}, page_size, lambda spec, size: chosen.layout(spec, limits, working, size)
+        specs,
+        driver=chosen,
+        limits=limits,
+        dtype=working,
+        shared=shared,
+        regrouped={},
+        page_size=page_size,
     )
     alignment = Alignment.asked(align, chosen.aligns_every_part)
     capacity = Capacity(groups=groups, align=alignment, drafts=drafts)
@@ -117,7 +123,7 @@ def plan_cache(
         "context": length if known else None,
         "sequences": sequences,
         "tokens": counts[widest.name] * widest.page_size if counts and widest else None,
-        "align": capacity.align.pool,
+        "align": capacity.align.whole,
         **report.totals(groups, counts, capacity.align),
         "groups": {
             name: {

@@ -55,6 +55,11 @@ class Call:
     lse: Tensor | None = field(init=False, default=None)
     fault: Tensor = field(init=False)  # of a state layer: where a kernel reports a refused row
 
+    def arguments(self) -> dict[str, Any]:
+        """What it was made with, by name."""
+        names: tuple[str, ...] = self.__match_args__
+        return {name: getattr(self, name) for name in names}
+
 
 @dataclass(frozen=True)
 class Spec(ABC):
@@ -98,6 +103,16 @@ class Spec(ABC):
     def require_sizes(self, *names: str) -> None:
         for name in names:
             require_int(name, getattr(self, name))
+
+
+class SlotCopy(NamedTuple):
+    """Between slots in a driver's own layout and the standard parts, of which `span` is none.
+
+    A `gather` kernel fills `parts` from the cache, and a `write` kernel stores them in it.
+    """
+
+    slots: Tensor  # int64 [n] on the device
+    parts: Cache  # each [n, ...]
 
 
 @dataclass(frozen=True)

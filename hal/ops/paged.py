@@ -46,6 +46,13 @@ class PagedSpec(Spec):
         """The most tokens that a query sees, itself included. None if it sees all before it."""
         return None
 
+    def first_reached(self, past: Any) -> Any:
+        """The first position that a query after `past` tokens sees. It takes arrays too."""
+        if self.reach is None:
+            return past * 0
+        behind = past - self.reach + 1
+        return behind * (behind > 0)
+
     @abstractmethod
     def written(self, call: Any) -> tuple[dict[str, Tensor], dict[str, Scale]]:
         """The values and scales that a call stores, by part."""

@@ -1,14 +1,14 @@
 """The vendor's side: all that a driver imports, beside the names of `hal` itself."""
 
 from hal.ops.attention import AttentionCall
-from hal.ops.base import Cache, Role
+from hal.ops.base import Arg, Cache, Call, Role, SlotCopy, StateSpec
 from hal.ops.conv import CHANNEL_TILE, ConvCall
 from hal.ops.delta import DeltaCall
 from hal.ops.latent import AbsorbedCall, LatentCall
 from hal.ops.merge import Merge, MergeCall
-from hal.ops.paged import QUANTISED, Gather, Scale, Write
+from hal.ops.paged import QUANTISED, Gather, PagedSpec, Scale, Write
 from hal.ops.ragged import RaggedCall
-from hal.ops.ring import POSITION_TILE
+from hal.ops.ring import POSITION_TILE, RingSpec
 from hal.ops.scan import ScanCall, ScanShape, ScanSpec
 from hal.ops.span import DRAFT_BITS, SPAN
 from hal.plugins.hooks import hookimpl
@@ -24,9 +24,11 @@ __all__ = [
     "QUANTISED",
     "SPAN",
     "AbsorbedCall",
+    "Arg",
     "Array",
     "AttentionCall",
     "Cache",
+    "Call",
     "Column",
     "ConvCall",
     "DeltaCall",
@@ -35,7 +37,9 @@ __all__ = [
     "LatentCall",
     "Merge",
     "MergeCall",
+    "PagedSpec",
     "RaggedCall",
+    "RingSpec",
     "Role",
     "Rows",
     "Scale",
@@ -44,6 +48,8 @@ __all__ = [
     "ScanSpec",
     "Scratch",
     "Setup",
+    "SlotCopy",
+    "StateSpec",
     "Write",
     "as_bits",
     "hookimpl",

@@ -15,11 +15,10 @@ from hal.limits import Limits, check_limits
 from hal.ops.base import Part, Spec, StateSpec, check_spec, require_dtype
 from hal.ops.paged import DEFAULT_PAGE_SIZE
 from hal.ops.span import SPAN
-from hal.plugins.kernel import Kernel
 from hal.utils.fields import ByGroup
 
 if TYPE_CHECKING:
-    from hal.runtime.runtime import Runtime
+    from hal.runtime import Runtime
 
 
 def free_host_memory() -> int:
@@ -78,10 +77,10 @@ class Driver(ABC):
         return torch.float8_e4m3fn if self.device_type == "cpu" else None
 
     @abstractmethod
-    def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        """Its kernels, best first."""
+    def kernels(self) -> Sequence[type[Any]]:
+        """Its subclasses of `Kernel`, best first."""
 
-    def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
+    def fallbacks(self) -> Sequence[type[Any]]:
         """Kernels for what all others decline. `Runtime.explain` shows each use."""
         return ()
 
@@ -106,7 +105,11 @@ class Driver(ABC):
     def layout(
         self, spec: Spec, limits: Limits, dtype: torch.dtype, page_size: int | None = None
     ) -> dict[str, Part]:
-        """The parts of one page or slot of a layer. Nothing is allocated."""
+        """The parts of one page or slot of a layer. Nothing is allocated.
+
+        These are the standard ones. A driver that gives others needs `write` and `gather` kernels
+        with `own_layout` for that spec, and then leaves out no slot's `span`.
+        """
         check_spec(spec)
         check_limits(limits)
         require_dtype("dtype", dtype)
@@ -129,7 +132,7 @@ class Driver(ABC):
         align: int | str | None = None,
         shared: Mapping[str, str] | None = None,
         cache_groups: Mapping[str, Sequence[str]] | None = None,
-        workspace: torch.Tensor | None = None,
+        workspace: torch.Tensor | Callable[[int], torch.Tensor] | None = None,
         context_chunk: int | None = None,
         kernels: Sequence[str] | None = None,
         fallbacks: bool | None = None,
@@ -146,7 +149,8 @@ class Driver(ABC):
             align: Bytes that each of `Runtime.regions()` starts and ends on a multiple of.
             shared: From a layer that only attends to the layer whose cache it reads.
             cache_groups: From a group's name to its layers, where the default will not do.
-            workspace: The engine's own uint8 scratch, for all lanes.
+            workspace: The engine's own uint8 scratch for all lanes, or a function from the
+                bytes that are needed to such a tensor.
             context_chunk: Cached tokens that MLA's prefill expands at a time, by default 4,096
                 or `limits.tokens` if that is more.
             kernels: Patterns for kernels' names, by default from HAL_KERNELS. Plain ones, such as
@@ -155,11 +159,23 @@ class Driver(ABC):
             fallbacks: False refuses a spec that only a fallback serves, as HAL_FALLBACKS=0 does.
             device_lengths: Let batches keep `past`, `pages`, `slots` and `sources` on the device.
         """
-        from hal.runtime.runtime import Runtime  # which builds on the plugins that import this file
+        from hal.runtime import Runtime  # the core's one import that runs upwards
 
-        runtime = Runtime(
-            *(self, layers, limits, dtype, page_size, shared or {}, cache_groups or {}),
-            *(workspace, context_chunk, kernels, fallbacks, device_lengths),
+        return Runtime(
+            self,
+            layers,
+            limits,
+            dtype=dtype,
+            page_size=page_size,
+            num_pages=num_pages,
+            num_slots=num_slots,
+            memory=memory,
+            align=align,
+            shared=shared or {},
+            cache_groups=cache_groups or {},
+            workspace=workspace,
+            context_chunk=context_chunk,
+            kernels=kernels,
+            fallbacks=fallbacks,
+            device_lengths=device_lengths,
         )
-        runtime._allocate(num_pages, num_slots, memory, align)
-        return runtime

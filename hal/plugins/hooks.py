@@ -1,13 +1,12 @@
 """The two hooks of a plugin: a module named by an entry point in the group `hal`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from hal.plugins.driver import Driver
-    from hal.plugins.kernel import Kernel
+from hal.plugins.driver import Driver
+from hal.plugins.kernel import Kernel
 
 GROUP = "hal"
 INTERFACE = 1
@@ -17,12 +16,12 @@ hookimpl = pluggy.HookimplMarker(GROUP)
 
 
 @hookspec
-def hal_drivers() -> Sequence[type["Driver"]]:
+def hal_drivers() -> Sequence[type[Driver]]:
     """The plugin's drivers. This must not touch a device or load a kernel library."""
     return ()
 
 
 @hookspec
-def hal_kernels(driver: "Driver") -> Sequence[type["Kernel[Any]"]]:
+def hal_kernels(driver: Driver) -> Sequence[type[Kernel[Any]]]:
     """More kernels for a driver that is opening. They are tried before its own."""
     return ()

@@ -3,17 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from hal.limits import Limits
 from hal.ops.base import Cache, Part, Role, Spec
+from hal.plugins.driver import Driver
 from hal.plugins.rows import Rows
-
-if TYPE_CHECKING:
-    from hal.plugins.driver import Driver
 
 S = TypeVar("S", bound=Spec, covariant=True)
 
@@ -22,7 +20,7 @@ S = TypeVar("S", bound=Spec, covariant=True)
 class Setup(Generic[S]):
     """All that is known at `open` about the job offered to a kernel."""
 
-    driver: "Driver"
+    driver: Driver
     spec: S
     role: Role
     limits: Limits
@@ -32,7 +30,6 @@ class Setup(Generic[S]):
     device_lengths: bool  # a batch's `past`, pages and slots may be known only on the device
     context_chunk: int  # cached MLA tokens that are expanded at a time
     choose: Callable[[Spec, Role], "Kernel[Spec]"]  # the best kernel for a part of the job
-    others: Sequence[type["Kernel[Any]"]] = ()  # the later kernels that the user allows this job
 
 
 class Kernel(ABC, Generic[S]):
@@ -42,8 +39,8 @@ class Kernel(ABC, Generic[S]):
     |------------|----------------------------------------------|----------------------|
     | `long`     | rows of more than `limits.short` new tokens  | the spec's call      |
     | `short`    | decode and verify rows                       | the spec's call      |
-    | `write`    | a paged cache; it has no plan                | `Write`              |
-    | `gather`   | MLA's cache, for prefill                     | `Gather`             |
+    | `write`    | storing in a cache; it has no plan           | `Write`, `SlotCopy`  |
+    | `gather`   | reading from a cache; of slots, with no plan | `Gather`, `SlotCopy` |
     | `absorbed` | MLA's short rows, on the latent              | `AbsorbedCall`       |
     | `merge`    | `Merge`; it has no plan                      | `MergeCall`          |
     """
@@ -55,6 +52,11 @@ class Kernel(ABC, Generic[S]):
     """The fields that it implements, of those that specs have gained since interface 1. It is not
     offered a spec that sets another."""
 
+    own_layout = False
+    """Whether it uses the parts that the driver's `layout` gives, whatever they are. If not, and
+    those are not the standard ones, it gets a converted copy."""
+    bare_state = False
+    """With `own_layout`: whether it also takes a slot that is only the standard `state`."""
     alignment = 1
     """Bytes. Above 1, activations and `out` have a dense last axis, whose vectors start on
     multiples of gcd(alignment, their size). The core copies those that do not."""
@@ -79,7 +81,8 @@ class Kernel(ABC, Generic[S]):
     """Ints of the tables that it derives in one step."""
     note: str | None = None
     """A line for `Runtime.explain`, such as a slower path that the bound caches force."""
-    _beside = False  # it may run a paged cache's short rows on a second stream, beside long ones
+    second_stream = False
+    """Whether it may run a paged cache's short rows on a second stream, beside the long ones."""
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:
@@ -90,6 +93,13 @@ class Kernel(ABC, Generic[S]):
         self.setup = setup
         self.spec = setup.spec
         self.device = setup.driver.device
+
+    def decline_caches(self, caches: Sequence[Cache]) -> str | None:
+        """Why it cannot use these tensors, if it cannot. Strides are known only at `bind`.
+
+        For a kernel that has this method, `open` keeps the next one without it as a backup.
+        """
+        return None
 
     def bind(self, caches: Sequence[Cache]) -> None:
         """Compile for the caches of all its layers. It may be called again, with others."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hal.batch import Live
 from hal.limits import Bucket
-from hal.runtime.planning.lane import Lane
+from hal.plugins.tables import Tables
 from hal.utils.fields import Array, largest, starts
 
 
@@ -34,7 +34,7 @@ COLUMNS = len(Column)
 
 
 class Rows:
-    """Host arrays, an entry per row, and the same on the device.
+    """Host arrays, an entry per row, and the same on the device. They do not change once made.
 
     `count`, `tokens` and `max_new` bound the rows. They are exact unless the step has a bucket;
     a capturable kernel derives its launches from them and from nothing else.
@@ -49,25 +49,29 @@ class Rows:
     `pages` is only for attention kernels, and so is `keys` unless the rows are linked. `drafts`,
     `slots` and `sources` are only for state kernels. The other kind may find anything there, here
     and in the table.
+
+    Where only the device has a value, its host array holds what is to be added to it, and `places`
+    says, by column, where it lies in the tables.
     """
 
     def __init__(
         self,
-        lane: Lane,
+        tables: Tables,
+        *,
         start: Array,
         new: Array,
         past: Array,
-        *,
         drafts: Array | None = None,
         slots: Array | None = None,
         sources: Array | None = None,
         keys: Array | None = None,
+        places: Mapping[Column, Array] | None = None,
         linked: bool = False,
         bucket: Bucket | None = None,
         whole: Live | None = None,  # if these are all of a step's rows, which it has summed already
     ) -> None:
         zeros = np.zeros(len(new), np.int64)
-        self._lane, self.lane = lane, lane.number
+        self._tables, self._places, self.lane = tables, places, tables.lane
         self.start, self.new, self.past = start, new, past
         self.drafts = zeros if drafts is None else drafts
         self.slots = zeros if slots is None else slots
@@ -86,20 +90,33 @@ class Rows:
     @cached_property
     def table(self) -> tuple[Tensor, int, int]:
         """(int32 buffer, offset, count) of a [count, Column] table. Ask for it while planning."""
-        lane, live = self._lane, len(self.new)
-        at = lane.reserve(self.count * COLUMNS)
-        columns = self.start, self.new, self.past, self._packed
-        lane.write(at, *columns, self.drafts, self.slots, self.sources, self.keys)
+        tables, live = self._tables, len(self.new)
+        at = tables.reserve(self.count * COLUMNS)
+        entries = tables.host[at : at + self.count * COLUMNS].reshape(self.count, COLUMNS)
+        entries[:live].T[...] = (
+            self.start,
+            self.new,
+            self.past,
+            self._packed,
+            self.drafts,
+            self.slots,
+            self.sources,
+            self.keys,
+        )
         if live < self.count:
-            padding = lane.host[at + live * COLUMNS : at + self.count * COLUMNS]
-            padding[:] = 0
-            padding[Column.SLOT :: COLUMNS] = -1
-            padding[Column.PACKED :: COLUMNS] = self._total
-        return lane.device, at, self.count
+            entries[live:] = 0
+            entries[live:, Column.SLOT] = -1
+            entries[live:, Column.PACKED] = self._total
+        if self._places:
+            places = np.zeros((live, COLUMNS), np.int64)
+            for column, values in self._places.items():
+                places[:, column] = values
+            tables.add_on_device(at, places.ravel())
+        return tables.device, at, self.count
 
     def pages(self, rows: Array, entries: Array) -> Array:
         """These entries of these rows' page tables, broadcast. Each must be in its row's reach."""
-        return np.asarray(self._lane.host[self.keys[rows] + entries], np.int64)
+        return np.asarray(self._tables.host[self.keys[rows] + entries], np.int64)
 
     def upload(self, values: Array) -> Tensor:
         """An int32 copy on the device, sent with the step's tables. Ask for it while planning.
@@ -107,17 +124,17 @@ class Rows:
         It takes its size, rounded up to 4, of the kernel's `metadata`. With a bucket its address
         is fixed, as long as the bucket fixes the size of every upload.
         """
-        at = self._lane.reserve(values.size)
-        self._lane.host[at : at + values.size] = values.ravel()
-        return self._lane.span(at, values.size).view(values.shape)
+        at = self._tables.reserve(values.size)
+        self._tables.host[at : at + values.size] = values.ravel()
+        return self._tables.view(at, values.size).view(values.shape)
 
     def then(self, function: Callable[[], object]) -> None:
         """Have `plan` call it once the step's tables are on the device, to derive more there."""
-        self._lane.then(function)
+        self._tables.then(function)
 
     def derive(self, start: Array, new: Array, past: Array, keys: Array) -> Rows:
         """Other attention rows in the same step, for a kernel built from kernels."""
-        return Rows(self._lane, start, new, past, keys=keys)
+        return Rows(self._tables, start=start, new=new, past=past, keys=keys)
 
     def packed(self, alone: bool) -> tuple[Rows, slice | Tensor]:
         """The same rows with adjacent tokens from 0, and where those tokens are in the call.
@@ -128,11 +145,15 @@ class Rows:
         start = self._packed
         shift = self.start - start
         rows = Rows(
-            *(self._lane, start, self.new, self.past),
+            self._tables,
+            start=start,
+            new=self.new,
+            past=self.past,
             drafts=self.drafts,
             slots=self.slots,
             sources=self.sources,
             keys=self.keys,
+            places=self._places,
             linked=self.linked,
             bucket=self.bucket if alone else None,
         )
@@ -140,6 +161,6 @@ class Rows:
             first = int(shift[0]) if len(shift) else 0
             return rows, slice(first, first + rows.tokens)
         tokens = self._total
-        at = self._lane.reserve(tokens)
-        self._lane.host[at : at + tokens] = np.arange(tokens) + np.repeat(shift, self.new)
-        return rows, self._lane.span(at, tokens)
+        at = self._tables.reserve(tokens)
+        self._tables.host[at : at + tokens] = np.arange(tokens) + np.repeat(shift, self.new)
+        return rows, self._tables.view(at, tokens)

@@ -139,7 +139,7 @@ def _split(
     groups: Mapping[str, Group], limits: Limits, memory: int, num_slots: int | None
 ) -> Layout:
     """Each part is one contiguous tensor, as when `Driver.open` allocates."""
-    unaligned = Alignment(pool=1, part=1)
+    unaligned = Alignment(whole=1, part=1)
     states = [group for group in groups.values() if not group.paged]
     if states and num_slots is None:
         one_each = budget.lay_out(groups, dict.fromkeys(groups, 1), unaligned).allocation

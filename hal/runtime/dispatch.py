@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,66 +12,39 @@ from torch import Tensor
 
 from hal.batch import Live
 from hal.cache import history
-from hal.cache.budget import round_up
 from hal.cache.groups import Layer, find_layer
-from hal.cache.scales import Scales, quantised_parts
 from hal.errors import INT32_MAX, HalError
 from hal.limits import Bucket
 from hal.ops.base import Cache, Call, Spec
 from hal.ops.delta import DeltaCall
 from hal.ops.paged import PagedSpec, Write
 from hal.ops.span import SPAN
-from hal.plugins.driver import Driver
 from hal.plugins.kernel import Kernel
-from hal.runtime.choice import Choice
-from hal.runtime.faults import Faults
-from hal.runtime.guard import Guard
+from hal.runtime.context import Context
+from hal.runtime.handles import NO_HANDLE
+from hal.runtime.layer_sets import LayerSet
 from hal.runtime.planning.admission import Slots
 from hal.runtime.planning.lane import Lane
 from hal.runtime.planning.schedule import Schedule
-from hal.runtime.staging import Form, Staging
-from hal.utils.deferred import Deferred
-from hal.utils.tensors import SCRATCH_ALIGN
+from hal.runtime.span_check import SpanCheck
+from hal.runtime.staging import Form
 
-
-class Service:
-    """The layers of one group that have equal specs: they share kernels and a plan."""
-
-    def __init__(self, choice: Choice, layers: Sequence[Layer]) -> None:
-        self.choice, self.layers, self.group = choice, layers, layers[0].group
-        self.quantised = quantised_parts(layers[0])
-        setup = next(iter(choice.kernels.values())).setup
-        self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)
-        self.write = choice.kernels.get("write")
-        self.raw_gates = all(kernel.raw_gates for kernel in choice.kernels.values())
-        self.workspace = max(kernel.workspace for kernel in choice.kernels.values())
-        self.beside: int | None = None  # where the short rows' scratch starts, beside long rows
-        if self.write and (short := choice.kernels["short"])._beside:
-            self.beside = round_up(choice.kernels["long"].workspace, SCRATCH_ALIGN)
-            self.workspace = max(self.workspace, self.beside + short.workspace)
-
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    """What all steps of a runtime share."""
-
-    driver: Driver
-    dtype: torch.dtype
-    layers: Mapping[str, Layer]
-    services: Mapping[str, Service]  # by layer
-    lanes: int
-    checking: bool  # whether to wait for the device, and so refuse at once what only it can see
-    device_lengths: bool
-    deferred: Deferred
-    faults: Faults
-    scales: Scales
+RETIRED = "this step was retired when its lane was planned again or rebound"
 
 
 class Launch(NamedTuple):
     kernel: Kernel[Spec]
     plan: Any
     tokens: slice | Tensor | None  # where its rows lie, if it needs them adjacent
-    guard: Guard | None  # for a state layer's kernel that does not check spans
+    span_check: SpanCheck | None  # for a state layer's kernel that does not check spans
+
+
+class Prepared(NamedTuple):
+    """A step's plan for one set of layers."""
+
+    launches: list[Launch]
+    locations: Tensor | None  # of the new tokens in a paged cache
+    slots: Slots | None  # of a state layer
 
 
 class Dispatcher:
@@ -81,6 +53,7 @@ class Dispatcher:
         context: Context,
         lane: Lane,
         live: Live,
+        *,
         keys: int,
         cut: bool,
         bucket: Bucket | None,
@@ -88,154 +61,156 @@ class Dispatcher:
         on_device: bool,  # whether some of the batch's fields are only there
     ) -> None:
         self.context = context
-        self._host_checks = not on_device and (context.checking or lane.device.is_cpu)
-        self._lane, self._serial, self._live = lane, lane.serial, live
+        self._host_checks = not on_device and (context.checking or lane.workspace.is_cpu)
+        self.handle = lane.handle  # until it is retired
+        self._lane, self._live = lane, live
         self._keys, self._cut, self._bucket = keys, cut, bucket
         # With a bucket, which rows are padding changes from one replay to the next.
         self._written = 0 if bucket else live.tokens
-        self.keys_held = INT32_MAX  # by the shortest ragged k or v so far
+        self.most_keys = INT32_MAX  # that the shortest ragged k or v so far can hold
         self._before = after._done if after else None
         self._done: dict[str, torch.Event | None] = {}  # the layers that have run
+        self._followed = context.limits.lanes > 1  # whether a step may be planned after this one
         self._closed = False
-        self._plans: dict[Service, tuple[list[Launch], Tensor | None, Slots | None]] = {}
+        self._plans: dict[LayerSet, Prepared] = {}
 
-    def prepare(self, service: Service, schedule: Schedule, slots: Slots | None) -> None:
+    def retire(self) -> None:
+        self.handle = NO_HANDLE
+
+    def prepare(self, layer_set: LayerSet, schedule: Schedule, slots: Slots | None) -> None:
         launches: list[Launch] = []
         for role, rows in schedule.launches:
-            kernel, tokens = service.choice.kernels[role], None
-            guard = None if slots is None or kernel.checks_spans else Guard(rows)
+            kernel, tokens = layer_set.choice.kernels[role], None
+            spans = None if slots is None or kernel.checks_spans else SpanCheck(rows)
             if kernel.adjacent:
                 rows, tokens = rows.packed(alone=len(schedule.launches) == 1)
             if rows.count:
-                launches.append(Launch(kernel, kernel.plan(rows), tokens, guard))
-        self._plans[service] = launches, schedule.locations, slots
+                launches.append(Launch(kernel, kernel.plan(rows), tokens, spans))
+        self._plans[layer_set] = Prepared(launches, schedule.locations, slots)
 
-    def attend(
-        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, return_lse: bool
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        out = self.run(name, kind, call, out, return_lse)
-        return out if call.lse is None else (out, call.lse)
-
-    def run(
-        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, lse: bool = False
-    ) -> Tensor:
+    def run(self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool) -> Tensor:
+        """Returns the output. With `lse`, the call then holds its LSE."""
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(name, kind, call, out, lse)
         with self._lane:
             return self._run(name, kind, call, out, lse)
 
-    def _run(
-        self, name: str, kind: type[Spec], call: Call, out: Tensor | None, lse: bool
-    ) -> Tensor:
+    def _run(self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool) -> Tensor:
         context = self.context
         layer = find_layer(context.layers, name)
-        service = context.services[name]
+        layer_set = context.layer_sets[name]
         try:
-            form = self._check(layer, service, kind, call, out)
+            form = self._check(layer, layer_set, kind, call, out)
         except HalError as error:
             raise HalError(f"layer {name!r}: {error}") from None
-        verified = self._host_checks and self._verify(layer, service)
+        verified = self._host_checks and self._verify(layer, layer_set)
         stream = context.driver.stream()
         if stream is not None:
             self._lane.enter(stream)
             if self._before is not None and (event := self._before[name]) is not None:
                 stream.wait_event(event)
-        service.staging.stage(call, form, self._written, lse)
-        if not service.raw_gates and isinstance(call, DeltaCall):
+        layer_set.staging.stage(call, out, form, self._written, lse)
+        if not layer_set.raw_gates and isinstance(call, DeltaCall):
             call.activate_gates()
-        if self._plans[service][2] is None:
-            self._attend(layer, service, call, stream)
+        if layer_set.has_state:
+            self._advance(layer, layer_set, call, verified)
         else:
-            self._advance(layer, service, call, verified)
+            self._attend(layer, layer_set, call, stream)
         if out is not None and out is not call.out:
             tokens = min(len(out), self._bucket.tokens if self._bucket else self._live.tokens)
             out[:tokens] = call.out[:tokens]
-        self._done[name] = None if context.lanes == 1 or stream is None else stream.record_event()
+        self._done[name] = stream.record_event() if stream is not None and self._followed else None
         if verified:
-            self._remember(layer, service)
+            self._remember(layer, layer_set)
         return call.out if out is None else out
 
     def _check(
-        self, layer: Layer, service: Service, kind: type[Spec], call: Call, out: Tensor | None
+        self, layer: Layer, layer_set: LayerSet, kind: type, call: Call, out: Tensor | None
     ) -> Form:
         spec, driver = layer.spec, self.context.driver
         self._require_current()
-        if not isinstance(spec, kind):
-            raise HalError(f"it is a {type(spec).__name__}, and this call is for {kind.__name__}")
+        if not (isinstance(spec, kind) and isinstance(call, spec.call_type)):
+            raise HalError(wrong_kind(type(spec), kind, call))
         if self._closed and layer.group:
             raise HalError("this step is closed: its pool has gone on to other work")
-        if service not in self._plans:
+        if layer_set not in self._plans:
             raise HalError(f"its cache group {layer.group and layer.group.name!r} was not planned")
         if self._before is not None and layer.name not in self._before:
             raise HalError("the step that this one was planned after has not run it yet")
         if self._cut and layer.group is None:
             raise HalError("a cut row would lose keys without a cache: split with cut_rows=False")
-        tokens, stateful = self._live.tokens, self._plans[service][2] is not None
-        if stateful and tokens and layer.name in self._done and not driver.capturing():
+        tokens = self._live.tokens
+        if layer_set.has_state and tokens and layer.name in self._done and not driver.capturing():
             raise HalError("it has state, and has already run on this step")
         if self._bucket and driver.capturing():  # a replay may bring more than this batch
             tokens = self._bucket.tokens
-        form = service.staging.check(call, out, tokens, self._keys)
-        if form.keys < self.keys_held:
-            self.keys_held = form.keys
+        form = layer_set.staging.check(call, out, tokens, self._keys)
+        if form.keys < self.most_keys:
+            self.most_keys = form.keys
         spec.check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec.written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
-        if service.quantised and tokens:
-            scales = {part: getattr(call, f"{part}_scale") for part in service.quantised}
+        if layer_set.quantised and tokens:
+            scales = {part: getattr(call, f"{part}_scale") for part in layer_set.quantised}
             graph = (self._lane.number, self._bucket) if driver.capturing() else None
             self.context.scales.admit(layer, scales, graph)
         return form
 
     def _attend(
-        self, layer: Layer, service: Service, call: Call, stream: torch.Stream | None
+        self, layer: Layer, layer_set: LayerSet, call: Call, stream: torch.Stream | None
     ) -> None:
-        launches, locations, _ = self._plans[service]
+        launches, locations, _ = self._plans[layer_set]
         cache, workspace = layer.cache, self._lane.workspace
-        if service.write and locations is not None and launches:
+        if layer_set.write and locations is not None and launches:
             values, scales = layer.spec.written(call)  # type: ignore[attr-defined]
             if values:
-                write = Write(values, scales, locations, self._bucket is None)
-                service.write.run(None, write, cache, workspace)
-        if service.beside is not None and len(launches) == 2:
+                write = Write(values, scales, locations, dense=self._bucket is None)
+                layer_set.write.run(None, write, cache, workspace)
+        if layer_set.second_scratch is not None and len(launches) == 2:
             # They share nothing that either writes, and one fills the processors that the other
             # leaves idle at its start and its end.
             long, short = launches
             written = None if stream is None else stream.record_event()
-            _run(long, service, call, cache, workspace)
+            _run(long, layer_set, call, cache, workspace)
             with self._lane.aside(stream, written):
-                _run(short, service, call, cache, self._lane.workspace_from(service.beside))
+                _run(
+                    short,
+                    layer_set,
+                    call,
+                    cache,
+                    self._lane.workspace_from(layer_set.second_scratch),
+                )
             return
         for launch in launches:
-            _run(launch, service, call, cache, workspace)
+            _run(launch, layer_set, call, cache, workspace)
 
-    def _advance(self, layer: Layer, service: Service, call: Call, verified: bool) -> None:
+    def _advance(self, layer: Layer, layer_set: LayerSet, call: Call, verified: bool) -> None:
         """Run a state layer. Rows that the host has not `verified` are checked on the device."""
         faults, workspace = self.context.faults, self._lane.workspace
         call.fault = faults.cells[layer.name]
-        for launch in self._plans[service][0]:
-            guard = launch.guard if SPAN in layer.cache else None
-            if guard is None or (guard.all_padding and not self.context.driver.capturing()):
-                _run(launch, service, call, layer.cache, workspace)
+        for launch in self._plans[layer_set].launches:
+            spans = launch.span_check if SPAN in layer.cache else None
+            if spans is None or (spans.all_padding and not self.context.driver.capturing()):
+                _run(launch, layer_set, call, layer.cache, workspace)
             elif verified:
-                _run(launch, service, call, layer.cache, workspace)
-                guard.record(layer)
+                _run(launch, layer_set, call, layer.cache, workspace)
+                spans.record(layer)
             else:
-                run = partial(_run, launch, service, call, layer.cache, workspace)
-                guard.run(layer, run, call.out, faults)
+                run = partial(_run, launch, layer_set, call, layer.cache, workspace)
+                spans.run(layer, run, call.out, faults)
 
-    def _verify(self, layer: Layer, service: Service) -> bool:
+    def _verify(self, layer: Layer, layer_set: LayerSet) -> bool:
         """Whether the layer has rows that the host could check. It refuses any that is wrong."""
-        slots, live = self._plans[service][2], self._live
+        slots, live = self._plans[layer_set].slots, self._live
         if slots is None or self.context.driver.capturing():
             return False
         rows = zip(live.past.tolist(), live.new.tolist(), live.drafts.tolist())
         history.verify(layer, slots.sources.tolist(), list(rows))
         return True
 
-    def _remember(self, layer: Layer, service: Service) -> None:
-        slots, live = self._plans[service][2], self._live
+    def _remember(self, layer: Layer, layer_set: LayerSet) -> None:
+        slots, live = self._plans[layer_set].slots, self._live
         if slots is not None and SPAN not in layer.cache:
             ends = zip(live.ends.tolist(), live.drafts.tolist())
             history.remember(layer, slots.own.tolist(), list(ends))
@@ -244,16 +219,16 @@ class Dispatcher:
 
     def replay(self, graph: Callable[[], None], captured: Dispatcher) -> None:
         """Run a graph of another step's calls, with the checks that the calls would have made."""
-        layers, services = self.context.layers, self.context.services
+        layers, layer_sets = self.context.layers, self.context.layer_sets
         with self._lane:
             self.require_replayable(captured)
             names = captured._done if self._host_checks else ()
-            verified = [name for name in names if self._verify(layers[name], services[name])]
+            verified = [name for name in names if self._verify(layers[name], layer_sets[name])]
             if (stream := self.context.driver.stream()) is not None:
                 self._lane.enter(stream)  # the step may have been planned on another
             graph()
             for name in verified:
-                self._remember(layers[name], services[name])
+                self._remember(layers[name], layer_sets[name])
             self._mark(captured._done)
 
     def require_replayable(self, captured: Dispatcher) -> None:
@@ -267,8 +242,8 @@ class Dispatcher:
             raise HalError("a graph cannot replay a step that was planned with after=")
         if self._closed or self._done:
             raise HalError("this step is closed, or has already run")
-        if self._keys > captured.keys_held:
-            raise HalError(f"the step has {self._keys} keys, and k and v hold {captured.keys_held}")
+        if self._keys > captured.most_keys:
+            raise HalError(f"the step has {self._keys} keys, and k and v hold {captured.most_keys}")
 
     def layers_left(self) -> list[str]:
         layers, done = self.context.layers, self._done
@@ -293,21 +268,27 @@ class Dispatcher:
         event = None
         if (stream := self.context.driver.stream()) is not None:
             self._lane.enter(stream)
-            event = stream.record_event() if self.context.lanes > 1 else None
+            event = stream.record_event() if self._followed else None
         self._done.update(dict.fromkeys(names, event))
 
     def _require_current(self) -> None:
-        if self._serial != self._lane.serial:
-            raise HalError("this step was retired when its lane was planned again or rebound")
+        if self.handle is NO_HANDLE:
+            raise HalError(RETIRED)
 
 
-def _run(launch: Launch, service: Service, call: Call, cache: Cache, workspace: Tensor) -> None:
+def wrong_kind(spec: type[Spec], kind: type, call: object) -> str:
+    if issubclass(spec, kind):
+        return f"it takes a {spec.call_type.__name__}, not a {type(call).__name__}"
+    return f"it is a {spec.__name__}, and this call is for {kind.__name__}"
+
+
+def _run(launch: Launch, layer_set: LayerSet, call: Call, cache: Cache, workspace: Tensor) -> None:
     """A kernel that needs its rows adjacent gets a view of them, or a copy if they lie apart."""
     kernel, plan, tokens, _ = launch
     if tokens is None:
         return kernel.run(plan, call, cache, workspace)
     own = copy(call)
-    by_token = (arg.name for arg in service.staging.args if arg.leading == "tokens")
+    by_token = (arg.name for arg in layer_set.staging.args if arg.leading == "tokens")
     for name in [*by_token, "out", "lse"]:
         if (tensor := getattr(call, name)) is not None:
             setattr(own, name, tensor[tokens])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hal.errors import HalError
 
-BY_KERNEL, BY_GUARD = 0, 1
+BY_KERNEL, BY_CORE = 0, 1
 
 
 class Faults:
@@ -19,12 +19,12 @@ class Faults:
         pinned = device.type != "cpu" and count > 0
         with torch.inference_mode(False):
             cells = torch.zeros(count, 2, dtype=torch.int64, device="cpu", pin_memory=pinned)
-            self._guarded = torch.zeros(count, dtype=torch.int64, device=device)
+            self._worst = torch.zeros(count, dtype=torch.int64, device=device)
             self.cells = {
                 name: cells[at, BY_KERNEL : BY_KERNEL + 1] for at, name in enumerate(layers)
             }
             self._copies = {
-                name: (self._guarded[at], cells[at, BY_GUARD]) for at, name in enumerate(layers)
+                name: (self._worst[at], cells[at, BY_CORE]) for at, name in enumerate(layers)
             }
         self._values = cells.numpy()
 
@@ -41,7 +41,7 @@ class Faults:
         at, column = (int(found[0]) for found in values.nonzero())
         past, slot = divmod(int(values[at, column]) - 1, 2**32)
         self._values[:] = 0
-        self._guarded.zero_()
+        self._worst.zero_()
         raise HalError(
             f"layer {self._layers[at]!r}, slot {slot}: a row of an earlier step had a past of "
             f"{past}, which the slot could not give, or drafts that were settled. Its outputs were "

@@ -32,6 +32,7 @@ class AbsorbedDecode(Kernel[LatentAttention]):
     specs = (LatentAttention,)
     roles = ("short",)
     adjacent = True
+    own_layout = True  # only its helpers touch the cache
 
     def __init__(self, setup: Setup[LatentAttention]) -> None:
         super().__init__(setup)
@@ -44,7 +45,9 @@ class AbsorbedDecode(Kernel[LatentAttention]):
         self.host_lengths, self.host_past = self._attend.host_lengths, self._attend.host_past
 
     def bind(self, caches: Sequence[Cache]) -> None:
-        self.capturable = self._attend.capturable  # which was bound first, and may have changed
+        """Its helper was bound first, and may have given way to a backup."""
+        self.capturable = self._attend.capturable
+        self.host_lengths, self.host_past = self._attend.host_lengths, self._attend.host_past
 
     def plan(self, rows: Rows) -> tuple[Any, bool]:
         return self._attend.plan(rows), rows.bucket is not None
@@ -80,6 +83,7 @@ class ExpandedPrefill(Kernel[LatentAttention]):
     specs = (LatentAttention,)
     roles = ("long",)
     adjacent = True
+    own_layout = True  # only its helpers touch the cache
     host_past = True
 
     def __init__(self, setup: Setup[LatentAttention]) -> None:
@@ -114,6 +118,9 @@ class ExpandedPrefill(Kernel[LatentAttention]):
         self.alignment, self.host_lengths = self._causal.alignment, self._gather.host_lengths
         chunks = -(-limits.rows * limits.context // self._chunk)
         self.metadata = 2 * (2 * limits.rows + chunks) * len(Column)
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        self.host_lengths = self._gather.host_lengths
 
     def plan(self, rows: Rows) -> list[_Chunk]:
         tokens = int(rows.new.sum())

@@ -38,10 +38,11 @@ class Policy:
     def forces(self, name: str) -> bool:
         return name in self._named.get("+", ()) and name not in self._named.get("!", ())
 
-    def objection(self, name: str, *, fallback: bool, composed: bool, rival: bool) -> str | None:
+    def objection(self, name: str, *, fallback: bool, implied: bool, rival: bool) -> str | None:
         """Why a kernel may not serve a job. `rival` is whether a forced one is made for it.
 
-        A `composed` kernel only calls others, so a list of the allowed ones need not name it.
+        An `implied` kernel only calls others, or converts a layout for them. So a list of the
+        allowed ones need not name it.
         """
         if name in self._named.get("!", ()):
             return f"{self._source} forbids it"
@@ -49,7 +50,7 @@ class Policy:
             return self._no_fallbacks if fallback else None
         if rival:
             return f"{self._source} forces another"
-        if not composed and name not in self._named.get("", (name,)):
+        if not implied and name not in self._named.get("", (name,)):
             return f"{self._source} does not name it"
         return self._no_fallbacks if fallback else None
 

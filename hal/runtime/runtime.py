@@ -6,28 +6,30 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hal.batch import Batch
 from hal.cache import budget, storage
+from hal.cache.access import StandardAccess
 from hal.cache.copies import copy_units
 from hal.cache.groups import Group, Layer, arrange, find_layer
-from hal.cache.history import waits_to_check
-from hal.cache.scales import Scales
 from hal.cache.transfer import Transfer
 from hal.errors import HalError, require_int
 from hal.limits import Bucket, Limits, check_limits
-from hal.ops.base import Cache, Spec, StateSpec, require_dtype
+from hal.ops.base import Cache, Role, Spec, require_dtype
 from hal.ops.merge import Merge
 from hal.ops.paged import Scale
 from hal.plugins.driver import Driver
-from hal.runtime import standalone
+from hal.plugins.kernel import Kernel
+from hal.runtime import operators, standalone
 from hal.runtime.choice import Choice, Chooser
-from hal.runtime.dispatch import Context, Service
+from hal.runtime.context import Context
 from hal.runtime.explain import explain
-from hal.runtime.faults import Faults
-from hal.runtime.planning.planner import Planner
+from hal.runtime.handles import new_handle
+from hal.runtime.layer_sets import choose_for_layers, refuse_unusable
+from hal.runtime.observer import current_observer, preparing
+from hal.runtime.planning.planner import Planner, PlanOptions, Workspace
 from hal.runtime.step import Step
-from hal.utils.deferred import Deferred
 from hal.utils.fields import ByGroup, Ints
 
 T = TypeVar("T")
@@ -42,59 +44,70 @@ class Runtime:
         driver: Driver,
         specs: Mapping[str, Spec],
         limits: Limits,
+        *,
         dtype: torch.dtype,
         page_size: ByGroup[int] | None,
+        num_pages: ByGroup[int] | None,
+        num_slots: ByGroup[int] | None,
+        memory: int | str | None,
+        align: int | str | None,
         shared: Mapping[str, str],
         cache_groups: Mapping[str, Sequence[str]],
-        workspace: Tensor | None,
+        workspace: Workspace,
         context_chunk: int | None,
         kernels: Sequence[str] | None,
         fallbacks: bool | None,
         device_lengths: bool,
     ) -> None:
+        """`Driver.open` describes the arguments."""
         check_limits(limits)
         require_dtype("dtype", dtype)
         if not isinstance(device_lengths, bool):
             raise HalError(f"device_lengths must be True or False, not {device_lengths!r:.80}")
-        self.driver, self.limits, self.dtype = driver, limits, dtype
-        self._layers, self._groups = arrange(
-            *(specs, shared, cache_groups, page_size),
-            lambda spec, size: driver.layout(spec, limits, dtype, size),
-        )
         if context_chunk is None:
             context_chunk = max(CONTEXT_CHUNK, limits.tokens)
-        chunk = require_int("context_chunk", context_chunk)
-        chooser = Chooser(driver, limits, dtype, chunk, device_lengths, kernels, fallbacks)
-        self._merge = chooser.choose(Merge(), 1, {})
-        choices: dict[tuple[Spec, int], Choice] = {}
-        alike: dict[tuple[Choice, Group | None], list[Layer]] = {}
-        for layer in self._layers.values():
-            spec, size = layer.spec, layer.group.page_size if layer.group else 1
-            if (spec, size) not in choices:
-                choices[spec, size] = chooser.choose(spec, size, layer.parts)
-            alike.setdefault((choices[spec, size], layer.group), []).append(layer)
-        self._services = [Service(choice, layers) for (choice, _), layers in alike.items()]
-        by_layer = {layer.name: service for service in self._services for layer in service.layers}
-        stateful = [name for name, spec in specs.items() if isinstance(spec, StateSpec)]
-        deferred = Deferred(driver.device)
-        self._context = context = Context(
+        self.driver, self.limits, self.dtype = driver, limits, dtype
+        self._observer = current_observer()
+        self._layers, self._groups = arrange(
+            specs,
             driver=driver,
+            limits=limits,
+            dtype=dtype,
+            shared=shared,
+            regrouped=cache_groups,
+            page_size=page_size,
+        )
+        with preparing(self._observer):
+            chooser = Chooser(
+                driver=driver,
+                limits=limits,
+                dtype=dtype,
+                context_chunk=require_int("context_chunk", context_chunk),
+                device_lengths=device_lengths,
+                kernels=kernels,
+                fallbacks=fallbacks,
+                observer=self._observer,
+            )
+            self._merge = chooser.choose(Merge(), page_size=1, parts={}, standard={})
+            layer_sets = choose_for_layers(chooser, self._layers)
+        self._observer.opened()
+        self._context = Context(
+            driver=driver,
+            limits=limits,
             dtype=dtype,
             layers=self._layers,
-            services=by_layer,
-            lanes=limits.lanes,
-            checking=waits_to_check(),
+            groups=self._groups,
+            layer_sets=layer_sets,
             device_lengths=device_lengths,
-            deferred=deferred,
-            faults=Faults(stateful, driver.device),
-            scales=Scales(deferred),
+            handle=new_handle(self),
         )
-        self._planner = Planner(context, limits, self._groups, self._services, workspace)
+        self._planner = Planner(self._context, workspace)
         self._transfer = Transfer(
-            self._groups, limits.context, dtype, driver.device, context.scales
+            self._groups, limits.context, dtype, driver.device, self._context.scales
         )
         self._regions: storage.Regions | None = None  # until caches are bound
         self._bindings = 0
+        self._allocate(num_pages, num_slots, memory, align)
 
     def __reduce__(self) -> NoReturn:
         raise HalError(
@@ -139,9 +152,14 @@ class Runtime:
         """(address, bytes) of the memory that holds the caches, to register for transfers."""
         return list(self._bound())
 
+    def kernels(self, layer: str) -> dict[Role, Kernel[Spec]]:
+        """The kernels that serve a layer, by role."""
+        find_layer(self._layers, layer)
+        return dict(self._context.layer_sets[layer].choice.kernels)
+
     def explain(self) -> str:
         """What serves each spec, why each better kernel declined, and where a copy is made."""
-        return explain(self._context, self._services, self._merge)
+        return explain(self._context, self._merge)
 
     def bind(self, caches: Mapping[str, Cache]) -> None:
         """Use the engine's tensors, by layer and part, as `Driver.layout` describes them.
@@ -174,7 +192,9 @@ class Runtime:
         if after is not None and not isinstance(after, Step):
             raise HalError(f"after must be a step, not {after!r:.80}")
         before = None if after is None else after._dispatcher
-        return Step(self._planner.plan(batch, lane, bucket, before, groups, check))
+        self._observer.planning(batch, bucket)
+        options = PlanOptions(lane=lane, bucket=bucket, check=check, after=before, groups=groups)
+        return Step(self._planner.plan(batch, options))
 
     def can_capture(self, bucket: Bucket) -> bool:
         """Whether all steps of this bucket make identical launches."""
@@ -214,8 +234,10 @@ class Runtime:
                 planned = batch._dispatcher
                 planned.require_replayable(calls)
             else:
-                keys = calls.keys_held
-                planned = self._planner.plan(batch, lane, bucket, None, None, check, keys)
+                options = PlanOptions(
+                    lane=lane, bucket=bucket, check=check, most_keys=calls.most_keys
+                )
+                planned = self._planner.plan(batch, options)
             if self.driver.stream() is None:  # no launches to record: make them again
                 return function(Step(planned))
             planned.replay(graph, calls)
@@ -233,6 +255,8 @@ class Runtime:
         out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Join two attention results [T, H, D] over disjoint keys. Returns (out, lse)."""
+        if is_dynamo_compiling():
+            return operators.trace_merge(self._context, (out_a, lse_a, out_b, lse_b), out)
         return standalone.merge(self._merge.kernels["merge"], out_a, lse_a, out_b, lse_b, out)
 
     def write(
@@ -249,6 +273,9 @@ class Runtime:
 
         Negative locations are skipped. For MLA, k is the latent and v the rotary key.
         """
+        if is_dynamo_compiling():
+            operators.trace_write(self._context, layer, (k, v), (k_scale, v_scale), locations)
+            return
         self._bound()
         found = find_layer(self._layers, layer)
         standalone.write(self._context, found, (k, v), (k_scale, v_scale), locations)
@@ -316,17 +343,21 @@ class Runtime:
             name: {part: t.detach() for part, t in caches.get((x.owner or x).name, {}).items()}
             for name, x in self._layers.items()
         }
-        served: dict[Choice, list[Cache]] = {self._merge: []}
-        for service in self._services:
-            served.setdefault(service.choice, []).extend(bound[x.name] for x in service.layers)
+        served: dict[Choice, list[Layer]] = {self._merge: []}
+        for name, layer_set in self._context.layer_sets.items():
+            served.setdefault(layer_set.choice, []).append(self._layers[name])
+        for choice, layers in served.items():
+            refuse_unusable(choice, layers, bound)
         self._regions = None  # until the kernels and the caches agree again
-        self._planner.retire()
+        self._planner.retire_steps()
         self._bindings += 1
-        for choice, own in served.items():
-            for kernel in choice.all:
-                kernel.bind(own if kernel.spec == choice.spec else [])
-        for name, layer in self._layers.items():
-            layer.cache, layer.left = bound[name], {}
+        for choice, layers in served.items():
+            with preparing(self._observer):
+                choice.bind([bound[layer.name] for layer in layers])
+            for layer in layers:
+                layer.cache, layer.left = bound[layer.name], {}
+                converter = None if layer.bare else choice.converter
+                layer.access = converter or StandardAccess()
         self._context.scales.clear()
         self._context.deferred.clear()
         for name, group in self._groups.items():

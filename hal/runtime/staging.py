@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.errors import INT32_MAX
 from hal.ops.arguments import check_tensor
 from hal.ops.base import Arg, Call, Spec
-from hal.runtime import likeness
+from hal.runtime import tensor_guards
 from hal.utils.tensors import check_writable, is_aligned
 
 
@@ -36,18 +36,22 @@ class Staging:
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, align: int) -> None:
         self.args, self._out = spec.arguments(), Arg("out", spec.output_shape())
         self._dtype, self._device, self._align = dtype, device, align
-        self._tensors = attrgetter(*(arg.name for arg in self.args), "out")
+        read = attrgetter(*(arg.name for arg in self.args))
+        self._inputs = read if len(self.args) > 1 else lambda call: (read(call),)
         self._addressed = [not arg.parameter for arg in (*self.args, self._out)]
-        self._last: tuple[likeness.Test, list[Any], Form] = likeness.never, [], NO_FORM
+        self._last: tuple[tensor_guards.Guard, list[Any], Form] = tensor_guards.never, [], NO_FORM
 
     def check(self, call: Call, out: Tensor | None, tokens: int, keys: int) -> Form:
-        call.out = out  # type: ignore[assignment]
-        tensors, (alike, known, form) = self._tensors(call), self._last
+        tensors, (alike, known, form) = (*self._inputs(call), out), self._last
         signature = known if alike(tensors) else self._signature(tensors)
         if signature != known or tokens > form.tokens or keys > form.keys:
             form = self._describe(tensors, tokens, keys)
             if signature:
-                self._last = likeness.like(tensors, self._addressed, self._align), signature, form
+                self._last = (
+                    tensor_guards.guard_for(tensors, self._addressed, self._align),
+                    signature,
+                    form,
+                )
         elif out is not None and not torch.is_inference_mode_enabled() and out.is_inference():
             check_writable(out)
         return form
@@ -64,49 +68,52 @@ class Staging:
             return []
 
     def _describe(self, tensors: tuple[Any, ...], tokens: int, keys: int) -> Form:
-        least, held = {"tokens": tokens, "keys": keys}, {"tokens": INT32_MAX, "keys": INT32_MAX}
+        least, room = {"tokens": tokens, "keys": keys}, {"tokens": INT32_MAX, "keys": INT32_MAX}
         unaligned, out = [], tensors[-1]
         for arg, tensor in zip((*self.args, self._out), tensors):
             if tensor is None and (arg.optional or arg is self._out):
                 continue
             check_tensor(arg, tensor, least.get(arg.leading or "", 0), self._dtype, self._device)
             if arg.leading:
-                held[arg.leading] = min(held[arg.leading], len(tensor))
+                room[arg.leading] = min(room[arg.leading], len(tensor))
             if not arg.parameter and not is_aligned(tensor, self._align):
                 unaligned.append(arg.name)
         if out is not None:
             check_writable(out)
         inputs = zip(() if out is None else self.args, tensors)
         return Form(
-            held["tokens"],
-            held["keys"],
-            tuple(name for name in unaligned if name != "out"),
-            _extent(out),
-            tuple((arg.name, n) for arg, t in inputs if (n := _extent(t))),
+            tokens=room["tokens"],
+            keys=room["keys"],
+            unaligned=tuple(name for name in unaligned if name != "out"),
+            extent=_extent(out),
+            inputs=tuple((arg.name, n) for arg, t in inputs if (n := _extent(t))),
             direct=out is not None and "out" not in unaligned,
             shape=(len(tensors[0] if out is None else out), *self._out.shape),
         )
 
-    def stage(self, call: Call, form: Form, written: int, lse: bool) -> None:
-        """Copy what is unaligned, and find an output that is none of the inputs.
+    def stage(self, call: Call, out: Tensor | None, form: Form, written: int, lse: bool) -> None:
+        """Make the call ready for kernels: copy what is unaligned, and give it outputs that are
+        none of its inputs.
 
         Kernels write at least the first `written` tokens, and the others are cleared.
         """
-        direct = form.direct and not self._overlaps(call, form)
+        if out is not None and (not form.direct or self._overlaps(call, out, form)):
+            out = None
         for name in form.unaligned:
             setattr(call, name, getattr(call, name).clone(memory_format=torch.contiguous_format))
         length = form.shape[0]
-        if not direct:
-            call.out = torch.empty(*form.shape, dtype=self._dtype, device=self._device)
+        if out is None:
+            out = torch.empty(*form.shape, dtype=self._dtype, device=self._device)
             if written < length:
-                call.out[written:].zero_()
+                out[written:].zero_()
+        call.out = out
         if lse:
             call.lse = torch.empty(length, form.shape[1], dtype=torch.float32, device=self._device)
             if written < length:
                 call.lse[written:].fill_(-torch.inf)
 
-    def _overlaps(self, call: Call, form: Form) -> bool:
-        begin = call.out.data_ptr()
+    def _overlaps(self, call: Call, out: Tensor, form: Form) -> bool:
+        begin = out.data_ptr()
         end = begin + form.extent
         for name, extent in form.inputs:
             if begin - extent < getattr(call, name).data_ptr() < end:

@@ -14,7 +14,7 @@ from hal.ops.base import Arg, Spec
 from hal.ops.merge import MergeCall
 from hal.ops.paged import PagedSpec, Scale, Write, check_scale
 from hal.plugins.kernel import Kernel
-from hal.runtime.dispatch import Context
+from hal.runtime.context import Context
 from hal.utils.deferred import download
 from hal.utils.fields import Array, Ints, as_ints, first_repeat, require_range
 from hal.utils.tensors import aligned, check_writable, to_device
@@ -62,15 +62,15 @@ def write(
     if layer.owner:
         raise HalError(f"layer {layer.name!r} only reads the cache of {layer.owner.name!r}")
     where = _locations(locations, layer.group.count * layer.group.page_size, context)
-    for name, tensor, scale, part in zip("kv", tensors, scales, layer.parts.values()):
+    for name, tensor, scale, part in zip("kv", tensors, scales, layer.standard.values()):
         check_tensor(Arg(name, part.shape[1:]), tensor, len(where), context.dtype, device)
         check_scale(f"{name}_scale", scale, part.dtype, device)
     if len(where):
-        by_part = dict(zip(layer.parts, scales))
+        by_part = dict(zip(layer.standard, scales))
         graph = (-1, None) if context.driver.capturing() else None  # which no plan follows
         context.scales.admit(layer, {part: by_part[part] for part in quantised_parts(layer)}, graph)
-        kernel = context.services[layer.name].choice.kernels["write"]
-        values = {name: aligned(t, kernel.alignment) for name, t in zip(layer.parts, tensors)}
+        kernel = context.layer_sets[layer.name].choice.kernels["write"]
+        values = {name: aligned(t, kernel.alignment) for name, t in zip(layer.standard, tensors)}
         call = Write(values, by_part, where, dense=False)
         kernel.run(None, call, layer.cache, where.new_empty(kernel.workspace, dtype=torch.uint8))
 

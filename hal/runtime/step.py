@@ -4,9 +4,11 @@ from typing import Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hal.errors import HalError
 from hal.ops.attention import Attention, AttentionCall
+from hal.ops.base import Call
 from hal.ops.conv import CausalConv, ConvCall
 from hal.ops.delta import DeltaCall, GatedDelta
 from hal.ops.latent import Expand, LatentAttention, LatentCall
@@ -16,6 +18,7 @@ from hal.ops.paged import Scale
 from hal.ops.ragged import RaggedAttention, RaggedCall
 from hal.ops.scan import ScanCall
 from hal.runtime.dispatch import Dispatcher
+from hal.runtime.operators import trace_call
 
 WithLse = tuple[Tensor, Tensor]
 
@@ -70,7 +73,7 @@ class Step:
         Without k and v it only attends.
         """
         call = AttentionCall(q, k, v, sinks, k_scale, v_scale)
-        return self._dispatcher.attend(layer, Attention, call, out, return_lse)
+        return self._attend(layer, Attention, call, out, return_lse)
 
     @overload
     def ragged_attention(
@@ -87,7 +90,7 @@ class Step:
         out: Tensor | None = None, return_lse: bool = False,
     ) -> Tensor | WithLse:
         """q [T, H, D], k [keys, Hkv, D], v [keys, Hkv, Dv] -> [T, H, Dv]."""
-        return self._dispatcher.attend(layer, RaggedAttention, RaggedCall(q, k, v), out, return_lse)
+        return self._attend(layer, RaggedAttention, RaggedCall(q, k, v), out, return_lse)
 
     @overload
     def latent_attention(
@@ -113,14 +116,14 @@ class Step:
         v [n, H, Dv]), used for prefill. With latent and k_rope None it only attends.
         """
         call = LatentCall(q_nope, q_rope, latent, k_rope, w_uk, w_uv, expand, latent_scale)
-        return self._dispatcher.attend(layer, LatentAttention, call, out, return_lse)
+        return self._attend(layer, LatentAttention, call, out, return_lse)
 
     def causal_conv(
         self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
         out: Tensor | None = None,
     ) -> Tensor:
         """x [T, C], weight [C, width], bias [C] -> [T, C]."""
-        return self._dispatcher.run(layer, CausalConv, ConvCall(x, weight, bias), out)
+        return self._run(layer, CausalConv, ConvCall(x, weight, bias), out)
 
     def mamba2(
         self, layer: str, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
@@ -128,14 +131,14 @@ class Step:
         out: Tensor | None = None,
     ) -> Tensor:
         """x and z [T, H, P], dt [T, H], B and C [T, G, N], A, D and dt_bias [H] -> [T, H, P]."""
-        return self._dispatcher.run(layer, Mamba2, ScanCall(x, C, B, A, dt, dt_bias, D, z), out)
+        return self._run(layer, Mamba2, ScanCall(x, C, B, A, dt, dt_bias, D, z), out)
 
     def linear_attention(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *,
         out: Tensor | None = None,
     ) -> Tensor:
         """q and k [T, H, K], v [T, H, V], slopes [H] -> [T, H, V]."""
-        return self._dispatcher.run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
+        return self._run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
 
     def gated_delta(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
@@ -147,5 +150,26 @@ class Step:
         -exp(A_log)·softplus(g + dt_bias), and β is sigmoid(beta).
         """
         call = DeltaCall(q, k, v, g, beta, A_log, dt_bias)
-        return self._dispatcher.run(layer, GatedDelta, call, out)
+        return self._run(layer, GatedDelta, call, out)
     # fmt: on
+
+    def run(self, layer: str, call: Call, *, out: Tensor | None = None) -> Tensor:
+        """Call a mixer that has no method here, with an instance of its spec's `call_type`."""
+        if not isinstance(call, Call):
+            raise HalError(f"run takes a hal.plugins.Call, not a {type(call).__name__}")
+        own = type(call)(**call.arguments())  # a copy, since it gains the output
+        return self._run(layer, object, own, out)
+
+    def _run(self, layer: str, kind: type, call: Call, out: Tensor | None) -> Tensor:
+        if is_dynamo_compiling():
+            return trace_call(self._dispatcher, layer, kind, call, out, False)[0]
+        return self._dispatcher.run(layer, kind, call, out, False)
+
+    def _attend(
+        self, layer: str, kind: type, call: Call, out: Tensor | None, lse: bool
+    ) -> Tensor | WithLse:
+        if is_dynamo_compiling():
+            results = trace_call(self._dispatcher, layer, kind, call, out, lse)
+            return results if lse else results[0]
+        out = self._dispatcher.run(layer, kind, call, out, lse)
+        return out if call.lse is None else (out, call.lse)

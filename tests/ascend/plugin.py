@@ -38,9 +38,9 @@ def inside_the_limits(setup, call, cache):
 def watched_open(driver, *args, **options):
     """Plain-torch kernels that were asked for by name are left alone."""
     runtime = hal.Driver.open(driver, *args, **options)
-    for choice in runtime._merge, *(service.choice for service in runtime._services):
-        for kernel in choice.all:
-            kernel.asked = bool(options.get("kernels"))
+    for choice in runtime._merge, *(x.choice for x in runtime._context.layer_sets.values()):
+        for decision in choice.decisions:
+            decision.kernel.asked = bool(options.get("kernels"))
     return runtime
 
 

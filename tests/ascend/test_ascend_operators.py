@@ -146,7 +146,7 @@ def test_strided_caches_fall_back_and_say_so_until_bound_again(open_rig, driver,
 
 
 def test_strided_caches_are_refused_where_fallbacks_are_forbidden(open_rig, driver):
-    with pytest.raises(hal.HalError, match=r"is forbidden: .* must be contiguous"):
+    with pytest.raises(hal.HalError, match=r"no other kernel may: .* must be contiguous"):
         open_rig("attention", allocate=Interleaved(driver.device, gap=0), fallbacks=False)
 
 

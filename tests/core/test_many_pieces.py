@@ -25,7 +25,7 @@ def test_every_piece_counts_wherever_the_highest_score_lies(highest):
     step = runtime.plan(hal.Batch([KEYS - 1], [1], [range(KEYS // 16)]))
     out, lse = step.attention("a", q[-1:], None, None, return_lse=True)
 
-    scratch = runtime._context.services["a"].choice.kernels["short"]._scratch
+    scratch = runtime._context.layer_sets["a"].choice.kernels["short"]._scratch
     pieces = scratch.views(runtime._planner.workspace)["cuts"][0, 0]
     assert pieces > 32
     want, want_lse = SPEC.reference(q[-1:], k, v)

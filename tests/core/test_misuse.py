@@ -15,8 +15,8 @@ from hal.conformance.case import all_cases
 from hal.conformance.trial import Trial
 from hal.runtime.dispatch import Dispatcher
 from hal.runtime.faults import Faults
-from hal.runtime.guard import Guard
-from hal.runtime.planning import resident
+from hal.runtime.planning import device_fields
+from hal.runtime.span_check import SpanCheck
 from hal.utils.deferred import Deferred
 
 CPU = hal.select("cpu")
@@ -58,8 +58,8 @@ def reported_by_the_device(driver, case):
 def test_the_core_refuses_a_row_for_a_kernel_that_checks_nothing(case):
     """As on an accelerator, where the host does not look at the spans."""
 
-    def blind(*arguments, on_device, original=Dispatcher.__init__):
-        original(*arguments, on_device=True)
+    def blind(*arguments, on_device, original=Dispatcher.__init__, **options):
+        original(*arguments, on_device=True, **options)
 
     with patch.object(Dispatcher, "__init__", blind):
         assert reported_by_the_device(CPU, case)
@@ -187,7 +187,7 @@ def test_a_deferred_check_runs_once_its_values_have_arrived():
 def test_a_deferred_batch_is_as_it_was_planned():
     runtime, new = opened({"a": ATTENTION}), [1, 17]
     batch = hal.Batch(torch.tensor([15, 0]), new, torch.arange(8).view(2, 4), max_past=15)
-    later = resident.downloading(batch, CPU.device, runtime._groups)
+    later = device_fields.downloading(batch, CPU.device, runtime._groups)
     new[0] = 5
     assert (later.new, later.pages.tolist()) == ([1, 17], [[0, 1], [4, 5]])
 
@@ -214,6 +214,6 @@ def test_a_step_of_padding_writes_no_span():
     """Writing slot 0's again would race with another thread."""
     runtime = opened({"a": hal.CausalConv(8, 2)})
     step = runtime.plan(hal.Batch([0], [0]), bucket=hal.Bucket(2, 2, 1))
-    with patch.object(Guard, "record") as record:
+    with patch.object(SpanCheck, "record") as record:
         step.causal_conv("a", torch.ones(2, 8), torch.ones(8, 2))
     record.assert_not_called()

@@ -26,8 +26,8 @@ def test_neither_stream_may_run_ahead_of_the_other(late, graph):
         runtime.write("a", k[row, :past], v[row, :past], range(2048 * row, 2048 * row + past))
     spans = [(row, slice(past, past + new)) for row, (past, new) in enumerate(zip(PAST, NEW))]
     inputs = [torch.cat([x[span] for span in spans]) for x in (q, k, v)]
-    service, streams = runtime._context.services["a"], []
-    kernel = service.write if late == "first" else service.choice.kernels["short"]
+    layer_set, streams = runtime._context.layer_sets["a"], []
+    kernel = layer_set.write if late == "first" else layer_set.choice.kernels["short"]
     run = kernel.run
 
     def delayed(*args):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hal
-from hal.runtime import likeness
+from hal.runtime import tensor_guards
 
 SPEC = hal.Attention(2, 1, 4)
 PAGES = 24
@@ -80,7 +80,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_tensors_are_alike_only_if_nothing_but_their_values_differs(change):
     first, second = ((torch.randn(3, 2, 4), None, torch.randn(3, 4)) for _ in range(2))
-    alike = likeness.like(first, [True] * 3, 16)
+    alike = tensor_guards.guard_for(first, [True] * 3, 16)
     assert alike(second)
     assert not alike((CHANGES[change](second[0]), None, second[2]))
     assert not alike((second[0], None, CHANGES[change](second[2])))
@@ -90,13 +90,13 @@ def test_tensors_are_alike_only_if_nothing_but_their_values_differs(change):
 
 def test_aligned_tensors_are_not_like_unaligned_ones():
     x = torch.ones(4)
-    assert not likeness.like((shifted(x),), [True], 16)((x,))
-    assert likeness.like((shifted(x),), [False], 16)((x,))
+    assert not tensor_guards.guard_for((shifted(x),), [True], 16)((x,))
+    assert tensor_guards.guard_for((shifted(x),), [False], 16)((x,))
 
 
-@pytest.mark.parametrize("guards", [likeness._GUARDS, None], ids=["torch", "python"])
+@pytest.mark.parametrize("guards", [tensor_guards._GUARDS, None], ids=["torch", "python"])
 def test_a_tensor_that_changes_in_place_is_checked_again(runtime, monkeypatch, guards):
-    monkeypatch.setattr(likeness, "_GUARDS", guards)
+    monkeypatch.setattr(tensor_guards, "_GUARDS", guards)
     step = runtime.plan(hal.Batch([0], [2], [[0]]))
     q, k, v = (torch.randn(5 + bool(guards), heads, 4) for heads in (2, 1, 1))
     assert torch.equal(step.attention("a", q, k, v), step.attention("a", q, k, v))

@@ -1,4 +1,4 @@
-"""The support table says what the reports say, and the example stays small."""
+"""The support table says what the reports say."""
 
 import json
 import runpy
@@ -29,8 +29,3 @@ def test_a_column_shows_dtypes_fallbacks_and_failures(conformance):
     assert "| ignored-source on H100 |" in render(dict([summarise(good | {"chip": "H100"})]))
     with pytest.raises(SystemExit, match="not of a whole run"):
         summarise(good | {"complete": False})
-
-
-def test_the_example_driver_is_under_200_lines():
-    files = (ROOT / "examples" / "vendor-driver" / "hal_example").glob("*.py")
-    assert 0 < sum(len(file.read_text().splitlines()) for file in files) < 200

@@ -160,10 +160,13 @@ def test_unreadable_caches_go_to_an_allowed_kernel_or_are_refused(subject):
     layers, odd = {"layer": LAYERS["attention"]}, Interleaved(torch.device("cpu"), gap=3)
     with leading(subject) as driver:
         rig = Rig(driver, torch.bfloat16, layers, allocate=odd)
-        assert f"{subject}-decode gives way to torch-attention (fallback)" in rig.runtime.explain()
+        assert (
+            f"torch-attention serves instead (fallback), since {subject}-decode"
+            in rig.runtime.explain()
+        )
         tour(rig)
         rig.runtime.bind(separate(driver.device)(rig.layouts()))
-        assert "gives way" not in rig.runtime.explain()
+        assert "serves instead" not in rig.runtime.explain()
         for kernels in [f"+{subject}-*"], ["!torch-attention"]:
             with pytest.raises(hal.HalError, match=r"no other kernel may: k.* not aligned to 16"):
                 Rig(driver, torch.bfloat16, layers, allocate=odd, kernels=kernels)

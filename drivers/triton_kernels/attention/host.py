@@ -194,7 +194,7 @@ class TritonAttention(_Softmax[hal.Attention]):
 
     def __init__(self, setup: Setup[hal.Attention]) -> None:
         super().__init__(setup)
-        self._beside = self.machine.nvidia
+        self.second_stream = self.machine.nvidia
 
     def bind(self, caches: Sequence[Cache]) -> None:
         q, (k, v) = self._flat(self.spec.head_dim), (part_type(self.setup, n, caches) for n in "kv")

@@ -10,6 +10,7 @@ import hal
 from hal.plugins import Kernel, hookimpl
 
 ALIGN = 4096  # bytes; the imagined chip's DMA engine wants its buffers on these boundaries
+BLOCK = 8  # channels of a key that it loads together
 
 
 class ExampleDriver(hal.Driver):
@@ -23,16 +24,16 @@ class ExampleDriver(hal.Driver):
         self, spec: hal.Spec, limits: hal.Limits, dtype: torch.dtype, page_size: int | None = None
     ) -> dict[str, hal.Part]:
         parts = super().layout(spec, limits, dtype, page_size)
-        if isinstance(spec, hal.CausalConv):
-            # A ring of a power of two, so that the kernel finds a cell with a mask.
-            cells = 1 << (parts["state"].shape[0] - 1).bit_length()
-            parts["state"] = replace(parts["state"], shape=(cells, spec.channels))
+        if isinstance(spec, hal.Attention) and not spec.cache_dtype and not spec.head_dim % BLOCK:
+            size, heads, width = parts.pop("k").shape
+            parts["k_blocks"] = hal.Part((heads, width // BLOCK, size, BLOCK), dtype)
+            parts["k_sums"] = hal.Part((size, heads), torch.float32)
         return {name: replace(part, align=ALIGN) for name, part in parts.items()}
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        from .conv import ExampleConv
+        from .attention import ExampleDecode, ExampleGather, ExampleWrite
 
-        return [ExampleConv]
+        return [ExampleWrite, ExampleGather, ExampleDecode]
 
     def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
         from hal_drivers.torch_kernels import KERNELS

@@ -18,6 +18,7 @@ from hal.conformance.harness import (
     assert_close,
     assert_lse_close,
     assert_same_bits,
+    poison,
     poisoned,
 )
 from hal.conformance.harness.layers import Paged
@@ -166,14 +167,16 @@ def write_then_attend_without_keys(rig: Rig, name: str) -> None:
 @each("index", [torch.int32, torch.int64])
 def write_touches_only_its_locations(rig: Rig, name: str, index: torch.dtype) -> None:
     _, k, v = random_tokens(rig, name, 4).values()
-    caches = rig.runtime.caches[name]
-    want = {part: tensor.clone() for part, tensor in caches.items()}
+    image = MemoryImage(rig.runtime.caches)
+    want = {page: rig.read_page(name, page) for page in (47, 0, 2)}
     for part, values in (("k", k), ("v", v)):
-        want[part][47, -1], want[part][0, 0], want[part][2, 5] = values[0], values[2], values[3]
+        want[47][part][-1], want[0][part][0], want[2][part][5] = values[0], values[2], values[3]
     size = rig.runtime.page_size
     locations = torch.tensor([48 * size - 1, -1, 0, 2 * size + 5], dtype=index, device=rig.device)
     rig.runtime.write(name, k, v, locations)
-    assert_same_bits(dict(caches), want)
+    assert not image.changes({name: want})
+    for page, tokens in want.items():
+        assert_same_bits(rig.read_page(name, page), tokens)
 
 
 @case()
@@ -193,6 +196,6 @@ def a_window_never_reads_behind_itself(trial: Trial, name: str) -> None:
     sequence = rig.sequence(21)
     for new in (1, 5, 3, 20, 1):
         for token in range(sequence.length - 6):
-            for tensor in rig.runtime.caches[name].values():
-                tensor[sequence.places["window-7"][token // size], token % size] = math.nan
+            page = sequence.places["window-7"][token // size]
+            rig.edit_token(name, page, token % size, lambda parts: [*map(poison, parts.values())])
         rig.run(Row(sequence, new))

@@ -18,6 +18,7 @@ from hal.conformance.harness import CACHED, PAD, Rig, Row, refused
 from hal.conformance.harness.lanes import run_split
 from hal.conformance.harness.schedules import Schedule, tour
 from hal.conformance.trial import Trial
+from hal.plugins import Kernel
 
 FIELDS = ("past", "pages", "slots", "sources")
 
@@ -102,11 +103,16 @@ def a_graph_takes_lengths_from_either_side(trial: Trial, name: str) -> None:
         a.withdraw(1)
 
 
+def row_kernels(rig: Rig, name: str) -> list[Kernel[hal.Spec]]:
+    kernels = rig.runtime.kernels(name)
+    return [kernels["long"], kernels["short"]]
+
+
 @case(on_device=True)
 @each("name", [*CACHED, "window"])
-def a_step_waits_only_where_explain_says_so(trial: Trial, name: str) -> None:
+def a_step_waits_only_where_a_kernel_says_so(trial: Trial, name: str) -> None:
     rig = on_device(trial, name)
-    waiting = rig.runtime.explain().count("its steps wait")
+    waiting = sum(kernel.host_lengths or kernel.host_past for kernel in row_kernels(rig, name))
     if waiting > 1:
         raise Declined("its prefill and its decode both declare a wait")
     a, b = rig.sequence(40), rig.sequence(5)
@@ -141,7 +147,7 @@ def the_host_knows_the_past_of_some_rows(trial: Trial, name: str) -> None:
 @each("name", CACHED)
 def known_past_spares_prefill_and_snapshots_the_wait(trial: Trial, name: str) -> None:
     rig = on_device(trial, name)
-    if "needs lengths on the host" in rig.runtime.explain():
+    if any(kernel.host_lengths for kernel in row_kernels(rig, name)):
         raise Declined("a kernel declares a wait")
     knowing_long_rows(rig)
     a, b = rig.sequence(40), rig.sequence(5)

@@ -121,6 +121,6 @@ def tensors_that_cannot_be_used_are_refused_before_the_write(trial: Trial) -> No
         step.attention("a", q, kv, kv, out=frozen)
     with refused("dense"):
         step.attention("a", q.to_sparse(), kv, kv)
-    assert not runtime.caches["a"]["k"].any()
+    assert not any(part.any() for part in runtime.caches["a"].values())
     step.attention("a", q, kv, kv, k_scale=1.0)
-    assert runtime.caches["a"]["k"].any()
+    assert any(part.any() for part in runtime.caches["a"].values())

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import hal
-from hal.conformance.case import case, each
+from hal.conformance.case import Declined, case, each
 from hal.conformance.harness import (
     CACHED,
     LIMITS,
@@ -36,6 +36,8 @@ def parts_interleaved_at_an_odd_page_stride(trial: Trial, name: str) -> None:
 @case()
 @each("name", ["attention", "attention-odd", "mla"])
 def parts_that_share_a_last_axis(trial: Trial, name: str) -> None:
+    if trial.has_own_layout(name):
+        raise Declined("it has a layout of its own")
     rig = trial.open(name, allocate=heads_first(trial.driver.device))
     sequence, _ = tour(rig)
     rig.run(Row(rig.receive(rig.export(sequence), sequence), 1))
@@ -44,7 +46,7 @@ def parts_that_share_a_last_axis(trial: Trial, name: str) -> None:
 @case()
 @each("name", ["mamba2", "linear", "delta"])
 def a_bare_state_is_current_after_every_step(trial: Trial, name: str) -> None:
-    rig = trial.open(name, allocate=separate(trial.driver.device, only=["state"]))
+    rig = trial.open_bare(name)
     sequence, saved = rig.sequence(), rig.sequence()
     for new in (1, 9, 1, 3):
         rig.run(Row(sequence, new))
@@ -109,7 +111,8 @@ def a_shared_cache_is_written_once_and_read_twice(trial: Trial, name: str) -> No
     )
     sequence, _ = tour(rig)
     caches = rig.runtime.caches
-    assert caches["second"]["k"].data_ptr() == caches["first"]["k"].data_ptr()
+    for part, tensor in caches["first"].items():
+        assert caches["second"][part].data_ptr() == tensor.data_ptr()
     rig.run(Row(rig.receive(rig.export(sequence), sequence), 1))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ from hal.conformance.harness import (
     CACHED,
     FAMILIES,
     PAD,
+    STATEFUL,
     MemoryImage,
     Rig,
     Row,
@@ -145,7 +147,39 @@ def an_old_graph_is_not_collected_during_a_capture(rig: Rig) -> None:
 
 
 @case()
+@each("name", STATEFUL)
+@each("serve", SERVERS)
+def a_decode_step_saves_states(rig: Rig, serve: str) -> None:
+    """Before a row's tokens, among its drafts, and after them. Other steps save none."""
+    run = SERVERS[serve](rig, replace(VERIFY, snapshots=2))
+    a, b = rig.sequence(13), rig.sequence(5)
+    before, among, after = rig.sequence(), rig.sequence(), rig.sequence()
+    run(Row(a, 4, drafts=3, snapshots={15: among}), PAD, Row(b, 1, snapshots={5: before}))
+    run(Row(a.withdraw(2), 1), Row(among, 2), Row(b, 2, snapshots={8: after}))
+    run(Row(before, 1), Row(after, 3), Row(a, 1))
+
+
+@case()
+@each("name", STATEFUL)
+@each("serve", SERVERS)
+def a_mixed_step_saves_states(rig: Rig, serve: str) -> None:
+    run = SERVERS[serve](rig, replace(MIXED, snapshots=3))
+    a, b, c = rig.sequence(), rig.sequence(5), rig.sequence(3)
+    saved = [rig.sequence() for _ in range(3)]
+    run(
+        Row(a, 12, snapshots={7: saved[0]}),
+        Row(b, 9, drafts=3, snapshots={13: saved[1]}),
+        Row(c, 1, snapshots={4: saved[2]}),
+    )
+    run(Row(a, 1), Row(b.withdraw(2), 7))
+    run(*(Row(sequence, 2) for sequence in saved))
+
+
+@case()
 @each("name", ["linear"])
-def a_bucket_refuses_snapshots(rig: Rig) -> None:
-    with refused("snapshot"):
-        rig.plan(hal.Batch([0], [2], slots=[1], snapshots=[(0, 1, 2)]), bucket=VERIFY)
+def a_bucket_refuses_snapshots_that_it_has_no_room_for(rig: Rig) -> None:
+    batch = hal.Batch([0], [2], slots=[1], snapshots=[(0, 1, 2), (0, 2, 3)])
+    with refused("2 snapshots, and bucket.snapshots is 0"):
+        rig.plan(batch, bucket=VERIFY)
+    with refused("row 0 has 2 snapshots"):
+        rig.plan(batch, bucket=replace(VERIFY, snapshots=2))

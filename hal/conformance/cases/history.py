@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 from unittest import mock
 
 import torch
@@ -203,15 +202,9 @@ def copied_slots_keep_their_drafts(rig: Rig) -> None:
 @each("name", ["mamba2", "linear", "delta"])
 def without_a_span_the_host_checks_what_it_can_see(trial: Trial, name: str) -> None:
     """The engine may put any state there, so the host objects only to one that hal left."""
-
-    def state_alone(layouts: Any) -> Any:
-        count, parts = layouts[name]
-        state = torch.zeros(count, *parts["state"].shape, dtype=parts["state"].dtype)
-        return {name: {"state": state.to(trial.driver.device)}}
-
     if trial.driver.device.type != "cpu":
         raise Declined("the host would have to wait for the device")
-    rig = trial.open(name, allocate=state_alone)
+    rig = trial.open_bare(name)
     long, short = rig.sequence(LENGTH), rig.sequence(5)
     assert_refuses(rig, *misstated(rig, Row(rig.fork(long), 1), LENGTH + 1), eagerly(rig))
     image, state = MemoryImage(rig.runtime.caches), rig.runtime.caches[name]["state"]

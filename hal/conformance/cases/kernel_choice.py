@@ -35,7 +35,7 @@ def explain_names_the_layer(rig: Rig, name: str) -> None:
 @each("name", [*FAMILIES, "mla-expand", "attention-fp8"])
 def the_plain_torch_kernels_run_on_this_device(trial: Trial, name: str) -> None:
     rig = trial.open(name, kernels=trial.plain_kernels())
-    assert "torch-" in rig.runtime.explain()
+    assert rig.runtime.kernels(name)["long"].name.startswith(("torch-", "mla-"))
     tour(rig)
 
 

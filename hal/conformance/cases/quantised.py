@@ -47,7 +47,7 @@ def each_encoding_with_its_scales(
 def a_cache_wider_than_the_activations(trial: Trial, name: str) -> None:
     rig = trial.open(layers=stored_as(trial, name, torch.float32))
     rig.run(Row(rig.sequence(13), 6), Row(rig.sequence(), 1))
-    assert next(iter(rig.runtime.caches[name].values())).dtype == torch.float32
+    assert next(iter(rig.read_page(name, 0).values())).dtype == torch.float32
 
 
 @case()
@@ -73,9 +73,8 @@ def fp8_variants_are_not_confused(
         1, 2, rig.layers["attention"].spec.head_dim, dtype=rig.dtype, device=rig.device
     )
     assert (attend_to_one(rig, ones, ones, k_scale=1.0, v_scale=1.0) == 1).all()
-    cell = rig.runtime.caches["attention"]["v"].view(torch.uint8)[1, 0]
-    assert (cell == one).all()
-    cell.fill_(byte)
+    assert (rig.read_page("attention", 1)["v"].view(torch.uint8)[0] == one).all()
+    rig.edit_token("attention", 1, 0, lambda token: token["v"].view(torch.uint8).fill_(byte))
     assert (attend_to_one(rig, None, None, k_scale=1.0, v_scale=1.0) == value).all()
 
 
@@ -95,7 +94,7 @@ def writes_round_to_nearest_and_saturate(trial: Trial, cache_dtype: torch.dtype)
     rounded = values.round() if cache_dtype == torch.int8 else values
     want = rounded.clamp(-largest, largest).to(cache_dtype)
     out = attend_to_one(rig, torch.zeros_like(v), v, k_scale=1.0, v_scale=0.25)
-    assert_same_bits(rig.runtime.caches["attention"]["v"][1, :1], want)
+    assert_same_bits(rig.read_page("attention", 1)["v"][:1], want)
     assert torch.equal(out[:, ::2].float().cpu(), want.float() / 4)
 
 

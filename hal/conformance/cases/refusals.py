@@ -234,7 +234,8 @@ def copy_pages_refuses_bad_pairs(
     trial: Trial, pairs: list[tuple[int, int]], named: list[Any]
 ) -> None:
     hybrid = open_hybrid(trial)
-    hybrid.runtime.caches["attention"]["k"][1].zero_()
+    for part in hybrid.runtime.caches["attention"].values():
+        part[1].zero_()
     image = MemoryImage(hybrid.runtime.caches)
     assert_names(refusal(hybrid.runtime.copy_pages, pairs), *named)
     assert not image.changes()

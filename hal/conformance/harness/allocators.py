@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
 from typing import TypeAlias
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -26,12 +24,9 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def guarded_workspace(sentinels: Sentinels) -> AbstractContextManager[object]:
-    """Inside this context, a runtime that allocates its workspace gets sentinels around it."""
-    return mock.patch(
-        "hal.runtime.planning.planner.allocate_bytes",
-        lambda *request: sentinels.around(allocate_bytes(*request), "the workspace"),
-    )
+def guarded_workspace(sentinels: Sentinels, driver: hal.Driver) -> Callable[[int], Tensor]:
+    """What `workspace=` takes to have sentinels around it."""
+    return lambda size: sentinels.around(allocate_bytes(size, driver, "workspace"), "the workspace")
 
 
 def guard_caches(runtime: hal.Runtime, readers: Collection[str], sentinels: Sentinels) -> None:
@@ -95,13 +90,12 @@ def heads_first(device: torch.device) -> Allocator:
     return lambda layouts: {name: layer(*layout) for name, layout in layouts.items()}
 
 
-def separate(device: torch.device, only: Collection[str] | None = None) -> Allocator:
-    """A plain tensor per part, or for `only` those parts."""
+def separate(device: torch.device) -> Allocator:
+    """A plain tensor per part."""
     return lambda layouts: {
         layer: {
             name: torch.empty((count, *part.shape), dtype=part.dtype, device=device)
             for name, part in parts.items()
-            if only is None or name in only
         }
         for layer, (count, parts) in layouts.items()
     }

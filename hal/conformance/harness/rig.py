@@ -4,10 +4,12 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import hal
+from hal.cache import groups
 from hal.cache.envelope import sealed
 
 from .allocators import Allocator, Layouts, guard_caches, guarded_workspace
@@ -15,7 +17,7 @@ from .catalogue import LIMITS
 from .compare import assert_close
 from .layers import Arguments, Layer, Result, Tokens
 from .memory import MemoryImage, PoisonedAllocations, Sentinels, poison
-from .sequences import Pool, Row, Sequence, by_group, describe
+from .sequences import FreeList, Row, Sequence, by_group, describe
 from .work import Work
 
 Edit: TypeAlias = Callable[[Row, dict[str, Tokens]], None]
@@ -56,10 +58,10 @@ class Rig:
         sizes = {"num_pages": open.pop("num_pages", 48), "num_slots": open.pop("num_slots", 16)}
         specs = {name: layer.spec for name, layer in layers.items()}
         self._lasting, self._passing = Sentinels(), Sentinels()  # the latter until the next check
-        with guarded_workspace(self._lasting):
-            self.runtime = driver.open(
-                specs, limits, dtype=dtype, **open, **({} if allocate else sizes)
-            )
+        open.setdefault("workspace", guarded_workspace(self._lasting, driver))
+        self.runtime = driver.open(
+            specs, limits, dtype=dtype, **open, **({} if allocate else sizes)
+        )
         self.pools = self._pools(open.get("cache_groups"), **sizes)
         if allocate:
             self.runtime.bind(allocate(self.layouts()))
@@ -74,9 +76,9 @@ class Rig:
         self.draw_parameters(dtype)
 
     def _pools(
-        self, groups: Mapping[str, list[str]] | None, num_pages: Any, num_slots: Any
-    ) -> dict[str, Pool]:
-        regrouped = {name: group for group, names in (groups or {}).items() for name in names}
+        self, given: Mapping[str, list[str]] | None, num_pages: Any, num_slots: Any
+    ) -> dict[str, FreeList]:
+        regrouped = {name: group for group, names in (given or {}).items() for name in names}
         members: dict[str, list[str]] = {}
         for name, layer in self.layers.items():
             if layer.group:
@@ -85,7 +87,7 @@ class Rig:
         for group, names in members.items():
             paged = self.layers[names[0]].group != "state"
             windows = [self.layers[name].window or 0 for name in names]
-            pools[group] = Pool(
+            pools[group] = FreeList(
                 names,
                 size=_of_group(num_pages if paged else num_slots, group),
                 page_size=_of_group(self.runtime.page_size, group) if paged else None,
@@ -107,6 +109,25 @@ class Rig:
         for parts in self.runtime.caches.values():
             for tensor in parts.values():
                 fill(tensor)
+
+    def read_page(self, name: str, page: int) -> dict[str, Tensor]:
+        """A page's tokens in the standard parts, whatever the driver's layout."""
+        layer, size = self._paged(name)
+        return dict(layer.access.read_tokens(layer.cache, np.array([page]), 0, size))
+
+    def edit_token(
+        self, name: str, page: int, offset: int, edit: Callable[[dict[str, Tensor]], object]
+    ) -> None:
+        """Let `edit` change one stored token in place, by standard part."""
+        layer, pages = self._paged(name)[0], np.array([page])
+        token = dict(layer.access.read_tokens(layer.cache, pages, offset, 1))
+        edit(token)
+        layer.access.write_tokens(layer.cache, pages, offset, token)
+
+    def _paged(self, name: str) -> tuple[groups.Layer, int]:
+        """The runtime's record of a layer, and its page size."""
+        every = self.runtime.groups.values()
+        return next((x, group.page_size) for group in every for x in group.layers if x.name == name)
 
     def set_parameters(self, name: str, **values: Any) -> None:
         self.home_parameters.setdefault(name, {}).update(_moved(values, self.home))

@@ -14,7 +14,7 @@ from .layers import Tokens
 JUNK = (-1, 2**30, -77)  # for table entries that a row cannot reach
 
 
-class Pool:
+class FreeList:
     """The pages of one cache group, or its slots when `page_size` is None."""
 
     def __init__(
@@ -101,7 +101,7 @@ def by_group(values: Mapping[str, Any]) -> Any:
     return values if len(values) > 1 else next(iter(values.values()), None)
 
 
-def describe(rows: tuple[Row, ...], pools: Mapping[str, Pool]) -> hal.Batch:
+def describe(rows: tuple[Row, ...], pools: Mapping[str, FreeList]) -> hal.Batch:
     """The batch for rows whose sequences already hold their new tokens.
 
     Padding rows get junk: in turn out of range, and equal to the fields of a live row.

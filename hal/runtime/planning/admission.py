@@ -42,6 +42,9 @@ class Slots(NamedTuple):
     own: Array
     sources: Array
     snapshots: Array  # [n, 3]: live row, position, slot
+    # For a field that is on the device: its places in the lane's tables. The field is then 0 here.
+    own_places: Array | None = None
+    source_places: Array | None = None
 
 
 Admitted: TypeAlias = tuple[Live, dict[Group, Pages], dict[Group, Slots]]
@@ -57,7 +60,8 @@ def admit(batch: Batch, limits: Limits, bucket: Bucket | None, exact: bool = Tru
     if batch.drafts is not None:
         ends = live.ends
         require_range("drafts", live.drafts, limits.drafts, "limits.drafts", live.rows)
-        for at in (live.drafts > ends).nonzero()[0][: int(exact)]:
+        if exact and (too_many := live.drafts > ends).any():
+            at = too_many.argmax()
             raise HalError(
                 f"row {live.rows[at]}: drafts is {live.drafts[at]}, and the sequence has only "
                 f"{ends[at]} tokens"
@@ -202,12 +206,31 @@ def admit_slots(
         _require_one_writer(group, written, writers)
         if given is not None:
             require_range("the source", sources, group.count - 1, limit, live.rows)
-            for at in np.flatnonzero((sources != own) & np.isin(sources, written))[:1]:
+            if (overwritten := (sources != own) & np.isin(sources, written)).any():
+                at = overwritten.argmax()
                 raise HalError(
                     f"row {live.rows[at]}: its source, slot {sources[at]}, is written by row "
                     f"{writers[written == sources[at]][0]} in the same step"
                 )
     return Slots(own, sources, snapshots)
+
+
+def admit_state(
+    group: Group, live: Live, slots: Slots, limits: Limits, bucket: Bucket | None
+) -> None:
+    """Refuse snapshots and drafts that the step has no room for."""
+    if count := len(slots.snapshots):
+        _require_at_most("snapshots", count, "limits.tokens", limits.tokens)
+        if bucket is not None:
+            _require_at_most("snapshots", count, "bucket.snapshots", bucket.snapshots)
+            if len(twice := first_repeat(slots.snapshots[:, 0])):
+                row = live.rows[slots.snapshots[twice[0], 0]]
+                raise HalError(f"row {row} has {len(twice)} snapshots, and a bucket allows it 1")
+    if group.bare and live.drafts.any():
+        raise HalError(
+            f"the batch has {live.drafts.max()} drafts, and layer {group.bare!r} is bound to a "
+            "bare state, which allows 0"
+        )
 
 
 def needed(name: str, value: Any, group: Group, groups: Mapping[str, Group]) -> Any:
@@ -224,7 +247,8 @@ def _require_at_most(what: str, count: int, limit: str, most: int) -> None:
 
 def require_enough_pages(live: Live, group: Group, given: Array) -> None:
     ends = live.ends
-    for at in np.flatnonzero(given * group.page_size < ends)[:1]:
+    if (too_few := given * group.page_size < ends).any():
+        at = too_few.argmax()
         raise HalError(
             f"row {live.rows[at]}: {ends[at]} tokens need {-(-ends[at] // group.page_size)} pages "
             f"of {group.page_size} in {group.name!r}, and it has {given[at]}"
@@ -271,7 +295,8 @@ def _require_writers_first(
     reader, writer = (np.searchsorted(live.rows, rows[later]) for rows in (owner, writers))
     reads = np.searchsorted(marks, live.start[reader], "right")
     writes = np.searchsorted(marks, live.start[writer] + live.new[writer] - 1, "right")
-    for at in later[writes > reads][:1]:
+    if len(too_early := later[writes > reads]):
+        at = too_early[0]
         raise HalError(
             f"row {owner[at]} reads page {flat[at]} of {group.name!r}, which row {writers[at]} "
             "writes in a later part of the split: put the writer first"

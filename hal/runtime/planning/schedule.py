@@ -1,19 +1,22 @@
 """Sorting a step's rows into launches of short and long rows, without moving tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from itertools import zip_longest
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
 from hal.batch import Live
+from hal.cache.groups import Group
 from hal.limits import Bucket, Limits
 from hal.ops.base import Role
-from hal.plugins.rows import COLUMNS, Rows
+from hal.plugins.rows import COLUMNS, Column, Rows
+from hal.plugins.tables import Tables
 from hal.runtime.planning.admission import Pages, Slots
-from hal.runtime.planning.lane import PLACE_SHIFT, Lane
-from hal.utils.fields import Array, largest, spans, starts
+from hal.runtime.planning.pieces import Pieces, cut_rows, slot_numbers
+from hal.utils.fields import Array, spans, starts
 
 Launches: TypeAlias = list[tuple[Role, Rows]]
 
@@ -33,6 +36,23 @@ def bounds(bucket: Bucket, limits: Limits) -> dict[Role, Bucket]:
     return found | {"short": Bucket(rows, min(bucket.tokens, rows * short), short)}
 
 
+def wave_bounds(bucket: Bucket, limits: Limits) -> list[Bucket]:
+    """What each launch of a state layer's long pieces can amount to.
+
+    A snapshot gives a short row one long piece, and a long row a second.
+    """
+    by_role, snapshots = bounds(bucket, limits), bucket.snapshots
+    long, short = by_role.get("long"), by_role["short"]
+    if not snapshots:
+        return [long] if long else []
+    if long is None:
+        return [Bucket(snapshots, min(short.tokens, snapshots * short.max_new), short.max_new)]
+    return [
+        Bucket(min(short.rows, long.rows + snapshots), long.tokens, long.max_new),
+        Bucket(min(long.rows, snapshots), long.tokens, long.max_new),
+    ]
+
+
 def table_ints(limits: Limits, paged: bool) -> int:
     """The most that one group's schedule takes of a lane."""
     entries = 2 * limits.rows + (0 if paged else limits.tokens)  # a snapshot adds one
@@ -40,35 +60,138 @@ def table_ints(limits: Limits, paged: bool) -> int:
 
 
 class Scheduler:
-    def __init__(self, lane: Lane, live: Live, limits: Limits, bucket: Bucket | None) -> None:
-        self._lane, self._live, self._bucket = lane, live, bucket
+    def __init__(self, tables: Tables, live: Live, limits: Limits, bucket: Bucket | None) -> None:
+        self._tables, self._live, self._limits, self._bucket = tables, live, limits, bucket
         self._bounds = bounds(bucket, limits) if bucket else {}
-        self._short = limits.short
         self._all_short = live.longest <= limits.short and "long" not in self._bounds
-        self._unshared: dict[bool, Launches] = {}  # by whether its group is paged
+
+    def schedule(
+        self, pages: Mapping[Group, Pages], slots: Mapping[Group, Slots]
+    ) -> dict[Group | None, Schedule]:
+        bases = {group: self._list(found) for group, found in pages.items()}
+        launches: dict[Group | None, Launches] = {}
+        if self._all_short:
+            saving = self._bucket is not None and self._bucket.snapshots
+            plain = [] if saving else [g for g, found in slots.items() if not len(found.snapshots)]
+            # A paged group and a group of states fill different columns, so they share a table.
+            for paged, state in zip_longest(bases, plain):
+                launches[paged] = launches[state] = self._whole(bases.get(paged), slots.get(state))
+        schedules: dict[Group | None, Schedule] = {}
+        for group, base in bases.items():
+            own = launches[group] if group in launches else self._by_length(base)
+            schedules[group] = Schedule(own, self._locations(pages[group], base, group.page_size))
+        for group, found in slots.items():
+            own = launches[group] if group in launches else self._in_pieces(found)
+            schedules[group] = Schedule(own)
+        return schedules
 
     def ragged(self, keys: Array) -> Schedule:
         live = self._live
         rows = Rows(
-            *(self._lane, live.start, live.new, keys - live.new),
+            self._tables,
+            start=live.start,
+            new=live.new,
+            past=keys - live.new,
             keys=starts(keys),
             bucket=self._bucket,
         )
         return Schedule([("long", rows)] if rows.count else [])
 
-    def paged(self, pages: Pages, page_size: int) -> Schedule:
-        live, lane = self._live, self._lane
-        base = pages.base if pages.listed is None else pages.base + lane.add_list(pages.listed)
-        if self._all_short:
-            launches = self._all(True, keys=base)
-        else:
-            launches, long = [], live.new > self._short
-            kinds: dict[Role, Array] = {"long": long, "short": ~long}
-            for role, chosen in kinds.items():
-                columns = live.start[chosen], live.new[chosen], live.past[chosen]
-                launches += self._launch(role, *columns, keys=base[chosen])
+    def _list(self, pages: Pages) -> Array:
+        """Put the rows' pages in the tables. Returns where each row's entry 0 would be."""
+        if pages.listed is None:
+            return pages.base
+        return np.add(pages.base, self._tables.add_list(pages.listed))
+
+    def _past_places(self, rows: Array | slice) -> dict[Column, Array]:
+        places = self._live.past_places
+        return {} if places is None else {Column.PAST: places[rows]}
+
+    def _whole(self, base: Array | None, slots: Slots | None) -> Launches:
+        """One launch of all rows, which are short."""
+        live, places = self._live, self._past_places(slice(None))
+        if not (self._bucket or live.tokens):
+            return []
+        if slots is not None and slots.own_places is not None:
+            places[Column.SLOT] = slots.own_places
+        if slots is not None and slots.source_places is not None:
+            places[Column.SOURCE] = slots.source_places
+        rows = Rows(
+            self._tables,
+            start=live.start,
+            new=live.new,
+            past=live.past,
+            drafts=live.drafts,
+            slots=None if slots is None else slots.own,
+            sources=None if slots is None else slots.sources,
+            keys=base,
+            places=places,
+            bucket=self._bounds.get("short"),
+            whole=live,
+        )
+        return [("short", rows)]
+
+    def _by_length(self, base: Array) -> Launches:
+        """A paged group's long rows, and its short ones."""
+        live, launches = self._live, []
+        long = live.new > self._limits.short
+        kinds: dict[Role, Array] = {"long": long, "short": ~long}
+        for role, chosen in kinds.items():
+            if role in self._bounds if self._bucket else chosen.any():
+                rows = Rows(
+                    self._tables,
+                    start=live.start[chosen],
+                    new=live.new[chosen],
+                    past=live.past[chosen],
+                    keys=base[chosen],
+                    places=self._past_places(chosen),
+                    bucket=self._bounds.get(role),
+                )
+                launches.append((role, rows))
+        return launches
+
+    def _in_pieces(self, slots: Slots) -> Launches:
+        """A state group's waves of long pieces, and then its short ones."""
+        live, tables = self._live, self._tables
+        waves, short = cut_rows(live, slots, self._limits.short)
+        numbers, number_places = slot_numbers(slots)
+        # Each row has a mark: a 0 in the tables, which a refused piece sets for those after it.
+        first_mark = tables.reserve(self._bucket.rows if self._bucket else len(live.new))
+        tables.host[first_mark : first_mark + len(live.new)] = 0
+
+        def launch(role: Role, pieces: Pieces, bucket: Bucket | None) -> tuple[Role, Rows]:
+            places = self._past_places(pieces.rows)
+            if number_places is not None:
+                places[Column.SLOT] = number_places[pieces.slots]
+                places[Column.SOURCE] = number_places[pieces.sources]
+            return role, Rows(
+                tables,
+                start=live.start[pieces.rows] + pieces.offsets,
+                new=pieces.new,
+                past=live.past[pieces.rows] + pieces.offsets,
+                drafts=live.drafts[pieces.rows] if role == "short" else None,
+                slots=numbers[pieces.slots],
+                sources=numbers[pieces.sources],
+                keys=first_mark + pieces.rows,
+                places=places,
+                linked=True,
+                bucket=bucket,
+            )
+
+        most = wave_bounds(self._bucket, self._limits) if self._bucket else []
+        launches = [
+            launch("long", Pieces.none() if wave is None else wave, bucket)
+            for wave, bucket in zip_longest(waves, most)
+        ]
+        if self._bucket or len(short.rows):
+            launches.append(launch("short", short, self._bounds.get("short")))
+        return launches
+
+    def _locations(self, pages: Pages, base: Array, page_size: int) -> Tensor:
+        """Where each new token goes: page * page_size + offset, and -1 for a bucket's padding."""
+        live, tables = self._live, self._tables
         size = self._bucket.tokens if self._bucket else live.tokens
-        at = lane.reserve(size)
+        at = tables.reserve(size)
         positions = live.past
         if live.longest > 1:
             positions, base = spans(live.past, live.new), np.repeat(base, live.new)
@@ -78,109 +201,33 @@ class Scheduler:
             shifts = pages.shifts
             if shifts is None or live.longest > 1:
                 entry = positions // page_size
-                shifts = lane.host.take(base + entry) - entry
-            lane.host[at : at + live.tokens] = positions + shifts * page_size
+                shifts = tables.host.take(base + entry) - entry
+            tables.host[at : at + live.tokens] = positions + shifts * page_size
         if live.tokens < size:
-            lane.host[at + live.tokens : at + size] = -1
-        return Schedule(launches, lane.span(at, size))
+            tables.host[at + live.tokens : at + size] = -1
+        return tables.view(at, size)
 
-    def _locate_on_device(self, at: int, positions: Array, tables: Array, page_size: int) -> None:
-        """Leave the tokens' locations at `at`, given where their page tables start in the lane."""
-        lane, tokens = self._lane, len(positions)
+    def _locate_on_device(self, at: int, positions: Array, base: Array, page_size: int) -> None:
+        """Leave the tokens' locations at `at`, given where their page tables start."""
+        live, tables, tokens = self._live, self._tables, len(positions)
         locate: Callable[[Tensor, Tensor, Tensor, int], None]
-        if largest(positions) >> PLACE_SHIFT:  # some are stand-ins
-            lane.write(at, positions)
-            locate, places = _locate, lane.add_list(tables)
+        if live.past_places is not None and live.past_places.any():
+            tables.host[at : at + tokens] = positions
+            tables.add_on_device(at, np.repeat(live.past_places, live.new))
+            locate, places = _locate, tables.add_list(base)
         else:
-            entries, lane.host[at : at + tokens] = np.divmod(positions, page_size)
-            locate, places = _add_pages, lane.add_list(tables + entries)
-        locations = lane.span(at, tokens)
-        lane.then(partial(locate, lane.device, locations, lane.span(places, tokens), page_size))
-
-    def state(self, slots: Slots) -> Schedule:
-        """Cut each row into pieces that kernels know: long ones that end in a checkpoint, in
-        waves that each start from the wave before, and then a short one that holds the drafts."""
-        live = self._live
-        if self._all_short and not len(slots.snapshots):
-            launches = self._all(False, drafts=live.drafts, slots=slots.own, sources=slots.sources)
-            return Schedule(launches)
-        long = live.new > self._short
-        body = np.where(long, live.new - live.drafts, 0)  # tokens before the short piece
-        plain = long.copy()
-        plain[slots.snapshots[:, 0]] = False
-        marks = self._marks()
-        columns = live.start, body, live.past, slots.own, slots.sources, marks
-        waves = [[np.stack(columns, 1)[plain]]]
-        for at in np.unique(slots.snapshots[:, 0]):
-            for wave, piece in enumerate(self._pieces(at, int(body[at]), slots)):
-                if wave == len(waves):
-                    waves.append([])
-                waves[wave].append(np.array([[*piece, marks[at]]]))
-
-        launches = []
-        for pieces in map(np.concatenate, waves):
-            longest_first = pieces[np.argsort(-pieces[:, 1], kind="stable")]
-            start, new, past, own, sources, mark = longest_first.T
-            launches += self._launch(
-                "long", start, new, past, slots=own, sources=sources, keys=mark, linked=True
-            )
-        rest = live.new > body
-        launches += self._launch(
-            *("short", (live.start + body)[rest], (live.new - body)[rest]),
-            (live.past + body)[rest],
-            drafts=live.drafts[rest],
-            slots=slots.own[rest],
-            sources=np.where(long, slots.own, slots.sources)[rest],
-            keys=marks[rest],
-            linked=True,
-        )
-        return Schedule(launches)
-
-    def _marks(self) -> Array:
-        """For each row, the place in the lane of a 0 that a refused piece sets for those after."""
-        rows = len(self._live.new)
-        at = self._lane.reserve(self._bucket.rows if self._bucket else rows)
-        self._lane.host[at : at + rows] = 0
-        return at + np.arange(rows)
-
-    def _pieces(self, at: int, body: int, slots: Slots) -> Iterator[tuple[int, ...]]:
-        """A row's long pieces: from slot to slot through its snapshots, and its own on the way.
-
-        Tokens between the body and a later snapshot run again in the short piece.
-        """
-        past, source = int(self._live.past[at]), int(slots.sources[at])
-        shift = int(self._live.start[at]) - past
-        stops = slots.snapshots[slots.snapshots[:, 0] == at, 1:].tolist()
-        if body:
-            stops.insert(0, [past + body, int(slots.own[at])])
-        for position, slot in sorted(stops, key=lambda stop: stop[0]):
-            yield shift + past, position - past, past, slot, source
-            past, source = position, slot
-
-    def _all(self, paged: bool, **columns: Array) -> Launches:
-        """A paged group and a group of states fill different columns, so they share a table."""
-        live = self._live
-        if shared := self._unshared.pop(not paged, None):
-            fields = vars(shared[0][1])
-            assert "table" not in fields, "a kernel planned before the step's last schedule"
-            fields.update(columns)
-            return shared
-        launches = self._launch("short", live.start, live.new, live.past, whole=live, **columns)
-        self._unshared[paged] = launches
-        return launches
-
-    def _launch(self, role: Role, start: Array, new: Array, past: Array, **more: Any) -> Launches:
-        if not (role in self._bounds if self._bucket else len(new)):
-            return []
-        return [(role, Rows(self._lane, start, new, past, bucket=self._bounds.get(role), **more))]
+            entries, tables.host[at : at + tokens] = np.divmod(positions, page_size)
+            locate, places = _add_pages, tables.add_list(base + entries)
+        locations, listed = tables.view(at, tokens), tables.view(places, tokens)
+        tables.then(partial(locate, tables.device, locations, listed, page_size))
 
 
-def _locate(lane: Tensor, positions: Tensor, tables: Tensor, page_size: int) -> None:
+def _locate(tables: Tensor, positions: Tensor, base: Tensor, page_size: int) -> None:
     """Turn tokens' positions into their locations, from the places of their page tables."""
-    places = tables + positions // page_size
-    _add_pages(lane, positions.remainder_(page_size), places, page_size)
+    places = base + positions // page_size
+    _add_pages(tables, positions.remainder_(page_size), places, page_size)
 
 
-def _add_pages(lane: Tensor, offsets: Tensor, places: Tensor, page_size: int) -> None:
+def _add_pages(tables: Tensor, offsets: Tensor, places: Tensor, page_size: int) -> None:
     """Turn tokens' offsets in their pages into locations, from the places of the pages' numbers."""
-    offsets.add_(lane.index_select(0, places), alpha=page_size)
+    offsets.add_(tables.index_select(0, places), alpha=page_size)

@@ -17,7 +17,7 @@ from hal.runtime.faults import Faults
 from hal.utils.tensors import as_integers
 
 
-class Guard:
+class SpanCheck:
     """Of the rows of one launch."""
 
     def __init__(self, rows: Rows) -> None:

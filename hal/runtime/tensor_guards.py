@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-Test: TypeAlias = Callable[[tuple[Any, ...]], bool]
+Guard: TypeAlias = Callable[[tuple[Any, ...]], bool]
 
 # Not a public name of torch. Where it is gone, every call reads its tensors from Python.
 _GUARDS: Any = getattr(getattr(getattr(torch._C, "_dynamo", 0), "guards", 0), "TensorGuards", None)
@@ -17,7 +17,7 @@ def never(tensors: tuple[Any, ...]) -> bool:
     return False
 
 
-def like(tensors: tuple[Tensor | None, ...], addressed: Sequence[bool], align: int) -> Test:
+def guard_for(tensors: tuple[Tensor | None, ...], addressed: Sequence[bool], align: int) -> Guard:
     """A quick yes for tensors of these shapes, strides, dtypes and devices, with None in the same
     places. Those that are `addressed` must start on a multiple of `align`, here and there.
 
@@ -31,7 +31,7 @@ def like(tensors: tuple[Tensor | None, ...], addressed: Sequence[bool], align: i
     pick = itemgetter(*given) if len(given) > 1 else itemgetter(slice(given[0], given[0] + 1))
     check = _GUARDS(*pick(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
-    def test(others: tuple[Any, ...]) -> bool:
+    def guard(others: tuple[Any, ...]) -> bool:
         if not check(*pick(others)):
             return False
         for at in absent:
@@ -42,4 +42,4 @@ def like(tensors: tuple[Tensor | None, ...], addressed: Sequence[bool], align: i
                 return False
         return True
 
-    return test if test(tensors) else never
+    return guard if guard(tensors) else never
