@@ -27,6 +27,7 @@ test: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
 # `make test` without the kit's cases, which `make matrix` runs too.

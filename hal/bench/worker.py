@@ -5,21 +5,20 @@ in a child process, which is replaced when a failure has broken it.
 """
 
 import gc
-import multiprocessing
 import os
 import traceback
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import cache
-from queue import Empty, SimpleQueue
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
 
 import hal
 from hal.bench import timer
+from hal.utils.workers import LOST, Child, in_parallel
 
 T = TypeVar("T")
 COMPILERS = 14  # processes; each holds one workload's tensors on the device
@@ -39,7 +38,7 @@ class Failure:
 class Worker:
     def __init__(self, driver: hal.Driver, *, isolated: bool) -> None:
         self._driver, self._isolated = driver, isolated
-        self._child: ProcessPoolExecutor | None = None
+        self._child: Child | None = None
 
     def run(self, job: Callable[..., T], *args: Any) -> T | Failure:
         """The result of `job(driver, *args)`."""
@@ -52,17 +51,21 @@ class Worker:
 
     def close(self) -> None:
         if self._child is not None:
-            self._child.shutdown(cancel_futures=True)
+            self._child.close()
             self._child = None
 
     def _submit(self, job: Callable[..., T], *args: Any) -> T | Failure:
         if self._child is None:
-            self._child = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        name, device = self._driver.name, str(self._driver.device)
+            self._child = Child(_serve, self._driver.name, str(self._driver.device))
+        child = self._child
         try:
-            return self._child.submit(_in_child, name, device, job, *args).result()
-        except Exception as error:  # the child died, or could not clean up
-            return Failure.of(error)
+            child.forget_printed()
+            child.pipe.send((job, args))
+            result: T | Failure = child.pipe.recv()
+        except LOST:
+            result = Failure(f"it crashed: {child.cause_of_death()}", child.printed())
+            self.close()
+        return result
 
 
 def compile_in_parallel(
@@ -75,25 +78,21 @@ def compile_in_parallel(
 
     Their failures are dropped: the measurement that follows meets them again, and reports them.
     """
-    queue: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-    for args in arguments:
-        queue.put(args)
+    pending = deque(arguments)
 
-    def drain() -> None:
-        with closing(Worker(driver, isolated=True)) as worker:
+    def drain(worker: Worker) -> Iterator[object]:
+        with suppress(IndexError):  # none is left
             while True:
-                try:
-                    args = queue.get_nowait()
-                except Empty:
-                    return
-                worker.run(job, *args)
-                if on_done:
-                    on_done()
+                yield worker.run(job, *pending.popleft())
 
     count = min(COMPILERS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(count) as pool:
-        for future in [pool.submit(drain) for _ in range(count)]:
-            future.result()
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(closing(Worker(driver, isolated=True))) for _ in range(count)
+        ]
+        for _ in in_parallel(workers, drain):
+            if on_done:
+                on_done()
 
 
 def _attempt(driver: hal.Driver, job: Callable[..., T], *args: Any) -> T | Failure:
@@ -103,21 +102,17 @@ def _attempt(driver: hal.Driver, job: Callable[..., T], *args: Any) -> T | Failu
         return Failure.of(error)
 
 
-@cache
-def _select(name: str, device: str) -> hal.Driver:
+def _serve(pipe: Connection, name: str, device: str) -> None:
     driver = hal.select(name, device=device)
     if driver.device.type == "cuda" and driver.device.index is not None:
         torch.cuda.set_device(driver.device)  # peers launch on the current device
-    return driver
-
-
-def _in_child(name: str, device: str, job: Callable[..., T], *args: Any) -> T | Failure:
-    driver = _select(name, device)
-    result = _attempt(driver, job, *args)
-    if driver.device.type == "cuda" and not isinstance(result, Failure):
-        gc.collect()
-        torch.cuda.empty_cache()  # other workers share the device
-    return result
+    while True:
+        job, args = pipe.recv()
+        result = _attempt(driver, job, *args)
+        if driver.device.type == "cuda" and not isinstance(result, Failure):
+            gc.collect()
+            torch.cuda.empty_cache()  # other workers share the device
+        pipe.send(result)
 
 
 def _probe(driver: hal.Driver) -> None:

@@ -1,6 +1,8 @@
 """The `hal` command."""
 
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -12,6 +14,7 @@ from hal.cli.generate import generate
 from hal.cli.plan import plan
 from hal.cli.text import printable
 from hal.errors import HalError
+from hal.plugins.discovery import DISTRIBUTION
 
 app = typer.Typer(
     help="KV caches, state caches and sequence-mixer kernels for any chip.",
@@ -19,6 +22,26 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hal {metadata.version(DISTRIBUTION)}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show hal's version."
+        ),
+    ] = False,
+) -> None:
+    """Only `--version` comes before a command, and its callback has acted on it."""
+
+
 for command in generate, plan, drivers, doctor, bench, conformance:
     app.command()(command)
 

@@ -1,11 +1,10 @@
 """Choosing cases, and running them on parallel workers."""
 
 import os
-import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import hal
@@ -13,6 +12,7 @@ from hal.conformance.case import DTYPES, Case, all_cases
 from hal.conformance.examiner import Examiner
 from hal.conformance.report import Report, Result
 from hal.conformance.trace import Task
+from hal.utils.workers import in_parallel
 
 MOST_WORKERS = 16
 CASES_A_WORKER = 8  # fewer do not pay for its start
@@ -86,6 +86,16 @@ def run(
     exam, began = first.exam, time.monotonic()
     others = [Examiner(exam) for _ in range(workers - 1)]
 
+    agenda = Agenda(tasks)
+
+    def work(examiner: Examiner) -> Iterator[Result | None]:
+        """The results of the tasks that it takes, and None after each task."""
+        task, lot = agenda.take(deque())
+        while task:
+            yield from examiner.examine(task)
+            yield None
+            task, lot = agenda.take(lot)
+
     def keep(result: Result | None) -> None:
         if result is None:
             on_task()
@@ -94,11 +104,8 @@ def run(
             on_result(result)
 
     try:
-        if workers:
-            _in_parallel([first, *others], Agenda(tasks), keep)
-        for task in () if workers else tasks:
-            for result in (*first.examine(task), None):
-                keep(result)
+        for result in in_parallel([first, *others], work) if workers else work(first):
+            keep(result)
         own = any(not use.fallback for result in report.cases for use in result.kernels)
         if not own and Task(OWN_KERNEL) not in tasks:  # no choice of cases lets such a driver pass
             for result in first.examine(Task(OWN_KERNEL)):
@@ -111,37 +118,3 @@ def run(
         order = {name: index for index, name in enumerate(all_cases())}
         report.cases.sort(key=lambda result: (order[result.id.partition("@")[0]], result.id))
         report.seconds = time.monotonic() - began
-
-
-def _in_parallel(
-    examiners: Sequence[Examiner], agenda: Agenda, keep: Callable[[Result | None], None]
-) -> None:
-    inbox: queue.SimpleQueue[Result | Exception | Examiner | None] = queue.SimpleQueue()
-    stopped = threading.Event()
-
-    def work(examiner: Examiner) -> None:
-        try:
-            task, lot = agenda.take(deque())
-            while task and not stopped.is_set():
-                for result in examiner.examine(task):
-                    inbox.put(result)
-                inbox.put(None)
-                task, lot = agenda.take(lot)
-            inbox.put(examiner)
-        except Exception as error:
-            inbox.put(error)
-
-    for examiner in examiners:
-        threading.Thread(target=work, args=[examiner], daemon=True).start()
-    working = set(examiners)
-    try:
-        while working:
-            message = inbox.get()
-            if isinstance(message, Exception):
-                raise message
-            if isinstance(message, Examiner):
-                working.remove(message)
-            else:
-                keep(message)
-    finally:
-        stopped.set()

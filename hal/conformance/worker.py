@@ -1,20 +1,11 @@
 """Runs tasks in a process of their own, so that a crash or a hang costs one case."""
 
-import contextlib
-import faulthandler
 import importlib
-import multiprocessing
-import os
-import signal
-import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,10 +16,10 @@ from hal.conformance.trace import Ending, Phase, Task, Trace
 from hal.conformance.trial import attempt
 from hal.conformance.watch import labels
 from hal.plugins.discovery import describe
+from hal.utils.workers import LOST, Child
 
 START_SECONDS = 600
 OPENING_FACTOR = 10  # an open may be silent this many times longer than a step
-OUTPUT_CHARACTERS = 3000  # of what a failed case printed
 
 
 @dataclass(frozen=True)
@@ -112,128 +103,91 @@ class Worker:
     """A child process, started when it is needed, and again after it is lost."""
 
     def __init__(self, target: Target, timeouts: Timeouts) -> None:
-        self._target, self._patience = target, timeouts
-        self._process: BaseProcess | None = None
+        self._target, self._timeouts = target, timeouts
+        self._child: Child | None = None
         self._facts: dict[str, Any] = {}
         self._used = self._closed = False
-        self._output = tempfile.NamedTemporaryFile(prefix="hal-conformance-")  # noqa: SIM115
 
     def facts(self) -> dict[str, Any]:
-        if self._process is None:
-            self._start()
+        self._started()
         return self._facts
 
     def run(self, task: Task) -> Trace:
         traits = all_cases()[task.case].traits
-        if (
-            self._used
-            and traits.fresh
-            and not (traits.on_device and self._facts["device"] == "cpu")
-        ):
-            self._stop()
+        if self._used and traits.fresh:
+            declines = traits.on_device and self._facts["device"] == "cpu"
+            if not declines:
+                self._stop()
         trace = Trace()
         try:
-            facts = self.facts()
+            child = self._started()
         except hal.HalError as error:
             trace.note(Ending("failed", str(error), "start"))
             return trace
         self._used = True
-        self._output.truncate(0)
-        ending = self._follow(task, trace, facts)
+        child.forget_printed()
+        ending = self._follow(child, task, trace)
+        if ending.outcome == "failed":
+            details = "\n".join(filter(None, [ending.details, child.printed()]))
+            ending = ending._replace(details=details or None)
         lost = ending.kind in ("crash", "hang")
         # An error from a device may have left its context unusable.
         raised = ending.outcome == "failed" and ending.kind != "AssertionError"
-        if lost or (raised and facts["device"] != "cpu"):
+        if lost or (raised and self._facts["device"] != "cpu"):
             self._stop()
-        if ending.outcome == "failed":
-            details = "\n".join(filter(None, [ending.details, self._printed()]))
-            ending = ending._replace(details=details or None)
         trace.note(ending)
         return trace
 
     def close(self) -> None:
         """This may come from another thread, whose case then ends as a crash."""
         self._closed = True
-        if process := self._process:
-            process.kill()
+        if child := self._child:
+            child.kill()
 
-    def _follow(self, task: Task, trace: Trace, facts: Mapping[str, Any]) -> Ending:
-        timeouts = self._patience
+    def _follow(self, child: Child, task: Task, trace: Trace) -> Ending:
+        timeouts = self._timeouts
         try:
-            self._pipe.send(task)
+            child.pipe.send(task)
             while trace.ending is None:
-                limit, began = timeouts.limit(trace, facts), time.monotonic()
-                if not self._pipe.poll(limit):
+                limit, began = timeouts.limit(trace, self._facts), time.monotonic()
+                if not child.pipe.poll(limit):
                     timeouts.hangs[trace.latest, trace.phase] += 1
-                    self._ask_for_its_stack()
+                    child.print_stack()
                     return Ending("failed", f"it hung: no sign of life for {limit:.3g} s", "hang")
                 silence = time.monotonic() - began
                 timeouts.longest[trace.phase] = max(timeouts.longest[trace.phase], silence)
-                trace.note(self._pipe.recv())
-        except (EOFError, OSError):
-            return Ending("failed", f"it crashed: {self._death()}", "crash")
+                trace.note(child.pipe.recv())
+        except LOST:
+            return Ending("failed", f"it crashed: {child.cause_of_death()}", "crash")
         return trace.ending
 
-    def _start(self) -> None:
+    def _started(self) -> Child:
+        if self._child is not None:
+            return self._child
         if self._closed:
             raise hal.HalError("the run was stopped")
-        # Forked from a server that has imported torch and no more, a worker starts at once.
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])
-        self._pipe, theirs = context.Pipe()
-        arguments = theirs, self._target, dict(os.environ), self._output.name
-        process = context.Process(target=_serve, args=arguments)
-        process.start()
-        self._process, self._used = process, False
-        theirs.close()
+        child = self._child = Child(_serve, self._target)
+        self._used = False
         try:
-            ready = self._pipe.poll(START_SECONDS)
-            answer = self._pipe.recv() if ready else f"it did not start in {START_SECONDS} s"
-        except (EOFError, OSError):
-            answer = f"it crashed while starting: {self._death()}\n{self._printed()}".strip()
+            ready = child.pipe.poll(START_SECONDS)
+            answer = child.pipe.recv() if ready else f"it did not start in {START_SECONDS} s"
+        except LOST:
+            death = child.cause_of_death()
+            answer = f"it crashed while starting: {death}\n{child.printed()}".strip()
         if not isinstance(answer, dict):
             self._stop()
             name = self._target.driver
             raise hal.HalError(f"driver {name!r}: {answer}") if isinstance(answer, str) else answer
         self._facts = answer
+        return child
 
     def _stop(self) -> None:
-        if process := self._process:
-            self._process = None
-            process.kill()
-            process.join(10)
-            self._pipe.close()
-
-    def _ask_for_its_stack(self) -> None:
-        assert self._process and self._process.pid
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._process.pid, signal.SIGUSR1)
-        self._process.join(1)  # it prints the stack, and the signal then ends it
-
-    def _death(self) -> str:
-        assert self._process
-        self._process.join(10)
-        code = self._process.exitcode
-        if code is not None and code < 0:
-            return f"signal {-code}, {signal.strsignal(-code)}"
-        return f"the process exited with status {code}"
-
-    def _printed(self) -> str:
-        text = Path(self._output.name).read_text(errors="replace").strip()
-        return text.partition("\nExtension modules:")[0][-OUTPUT_CHARACTERS:]
+        if child := self._child:
+            self._child = None
+            child.close()
 
 
-def _serve(pipe: Connection, target: Target, environment: dict[str, str], output: str) -> None:
-    os.environ.clear()
-    os.environ.update(environment)  # the server's dates from when it was started
-    file = os.open(output, os.O_WRONLY | os.O_APPEND)
-    for stream in 1, 2:
-        os.dup2(file, stream)
-    for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, signal.SIG_IGN)  # the parent ends the run
-    faulthandler.enable(file, all_threads=False)
-    faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
-    threading.Thread(target=_end_with_the_parent, daemon=True).start()
+def _serve(pipe: Connection, target: Target) -> None:
     torch.set_num_threads(1)
     try:
         driver, facts = target.select()
@@ -241,12 +195,5 @@ def _serve(pipe: Connection, target: Target, environment: dict[str, str], output
         pipe.send(error)
         return
     pipe.send(facts)
-    with contextlib.suppress(EOFError):
-        while True:
-            pipe.send(attempt(driver, pipe.recv(), pipe.send))
-
-
-def _end_with_the_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    while True:
+        pipe.send(attempt(driver, pipe.recv(), pipe.send))

@@ -1,16 +1,16 @@
 """Imports run one way, and start no device."""
 
 import ast
+import graphlib
 from pathlib import Path
 
+import grimp
 import pytest
 
 import hal
 import hal.plugins
 
 ROOT = Path(__file__).parents[2]
-OUTSIDE_CORE = ("cli", "engines", "bench", "conformance", "__main__.py")
-LIBRARIES = ("hal_drivers", "triton", "flashinfer", "torch_npu", "transformers", "vllm")
 
 
 def imported(files):
@@ -23,12 +23,12 @@ def imported(files):
                 yield from ((file.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-def test_the_core_imports_no_driver_engine_or_vendor_library():
-    sources = (ROOT / "hal").rglob("*.py")
-    core = [f for f in sources if f.relative_to(ROOT / "hal").parts[0] not in OUTSIDE_CORE]
-    banned = (*LIBRARIES, *(f"hal.{name}." for name in OUTSIDE_CORE))
-    assert len(core) > 20
-    assert [found for found in imported(core) if found[1].startswith(banned)] == []
+def test_no_module_is_in_an_import_cycle():
+    """import-linter holds the layers. This looks inside them too, and counts lazy imports."""
+    graph = grimp.build_graph("hal", "hal_drivers", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    imports["hal.plugins.driver"].remove("hal.runtime")  # the one exception, for Driver.open
+    assert "hal_drivers.cuda" in graphlib.TopologicalSorter(imports).static_order()
 
 
 @pytest.mark.parametrize("folder", ["drivers", "hal/engines"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -49,3 +50,7 @@ def test_generate_works_once_installed(python, tmp_path, source):
     )
     assert len(json.loads(printed)["logprobs"]) == 4
     assert list((site / "hal" / "engines").glob("__pycache__/engine.*")), "another copy ran"
+
+
+def test_the_command_prints_its_version(python):
+    assert python("-m", "hal", "--version") == f"hal {metadata.version('inference-hal')}\n"

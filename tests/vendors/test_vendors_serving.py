@@ -69,17 +69,17 @@ def test_graphs_lanes_and_groups_keep_their_own_plans(subject):
             rig.check_outputs(work, rig.forward(step, work.inputs))
 
 
-@pytest.mark.parametrize("subject", [*PAGED, "trtllm"])
+@pytest.mark.parametrize("subject", ["flashinfer", "trtllm"])
 def test_random_steps_after_open_load_nothing(subject, monkeypatch):
+    """FlashAttention-3 is one library, which has nothing to load later."""
     layers = {name: LAYERS[name] for name in ("attention-odd", "mla", "ragged-odd")}
     with leading(subject) as driver:
-        if subject != "fa3" and not ON_A_GPU:
+        if not ON_A_GPU:
             flashinfer_host.forget_modules()
         rig, chance = Rig(driver, BF16, layers, context_chunk=64), random.Random(0)
         loaded = list(flashinfer_host.LOADED)
         assert loaded or subject != "flashinfer" or ON_A_GPU
-        if subject != "fa3":
-            monkeypatch.setattr("flashinfer.jit.core.JitSpec.build_and_load", pytest.fail)
+        monkeypatch.setattr("flashinfer.jit.core.JitSpec.build_and_load", pytest.fail)
         for step in range(10):
             if step % 5 == 0:
                 for pool in rig.pools.values():
