@@ -1,31 +1,73 @@
-"""What surrounds an exported sequence's tensors: its format, identity and checksum."""
+"""What surrounds an exported sequence's tensors: its format, portion, identity and checksum."""
 
 import zlib
 from collections.abc import Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from hal.errors import HalError
+from hal.errors import HalError, require_int
 from hal.utils.tensors import host_bytes
 
-FORMAT = 2
+WHOLE, PARTIAL = 2, 3  # formats; a release that knows only whole sequences refuses a part
 HEADERS = {
     1: ("format", "length", "model"),
-    2: ("format", "length", "model", "identity", "checksum"),
+    WHOLE: ("format", "length", "model", "identity", "checksum"),
+    PARTIAL: ("format", "length", "model", "identity", "checksum", "start", "only"),
 }
+Only: TypeAlias = Literal["pages", "state"] | None
+ONLY: tuple[Only, ...] = None, "pages", "state"  # by the number that stands for each
+
+
+class Portion(NamedTuple):
+    """Of a sequence: its pages from a token on and its state, or only one of the two."""
+
+    start: int = 0
+    only: Only = None
+
+    @staticmethod
+    def asked(start: int, only: Only, length: int) -> "Portion":
+        if not (only is None or (isinstance(only, str) and only in ONLY)):
+            raise HalError(f"only is {only!r:.80}, and must be 'pages', 'state' or None")
+        if require_int("start", start, 0, length) and only == "state":
+            raise HalError(f"start is {start}, and a state has no range of tokens")
+        return Portion(int(start), only)
+
+    @staticmethod
+    def held(data: Mapping[str, Tensor], length: int) -> "Portion":
+        if number(data, "format") != PARTIAL:
+            return Portion()
+        only = require_int("the sequence's 'only'", number(data, "only"), 0, len(ONLY) - 1)
+        return Portion.asked(number(data, "start"), ONLY[only], length)
+
+    def has(self, paged: bool) -> bool:
+        return self.only in (None, "pages" if paged else "state")
+
+    def header(self) -> dict[str, Tensor]:
+        if self == Portion():
+            return {}
+        numbers = {"format": PARTIAL, "start": self.start, "only": ONLY.index(self.only)}
+        return {key: torch.tensor(value) for key, value in numbers.items()}
 
 
 def sealed(data: Mapping[str, Tensor], identity: str | None = None) -> dict[str, Tensor]:
-    whole = {"format": torch.tensor(FORMAT), **data}
+    whole = {"format": torch.tensor(WHOLE), **data}
     if identity is not None:
         whole["identity"] = torch.tensor(list(_encoded(identity)), dtype=torch.uint8)
     return whole | {"checksum": torch.tensor(_checksum(whole))}
 
 
+def length_of(data: Mapping[str, Tensor], most: int) -> int:
+    if not isinstance(data, Mapping):
+        raise HalError(f"data must be a dict from export_sequence, not {data!r:.80}")
+    header_keys(data)
+    return require_int("length", number(data, "length"), 0, most)
+
+
 def header_keys(data: Mapping[str, Tensor]) -> tuple[str, ...]:
     if (version := number(data, "format")) not in HEADERS:
-        raise HalError(f"the sequence has format {version}, and this hal reads 1 to {FORMAT}")
+        raise HalError(f"the sequence has format {version}, and this hal reads 1 to {PARTIAL}")
     return HEADERS[version]
 
 

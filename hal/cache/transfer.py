@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hal.cache import envelope, history
 from hal.cache.copies import check_units
+from hal.cache.envelope import Only, Portion
 from hal.cache.groups import Group, Layer
 from hal.cache.scales import Scales, quantised_parts
 from hal.cache.signature import Signature
@@ -29,8 +30,12 @@ class _Place(NamedTuple):
     pages: Array = np.zeros(0, np.int64)
     first: int = 0
 
+    @property
+    def tokens(self) -> int:
+        return next(iter(self.forms.values())).shape[0]
+
     def key(self, part: str) -> str:
-        return f"{self.layer.name}/{part}"
+        return _key(self.layer, part)
 
     def read(self, length: int) -> Cache:
         layer = self.layer
@@ -38,13 +43,13 @@ class _Place(NamedTuple):
             history.verify(layer, [self.slot], [(length, 0, 0)])
             slot = layer.access.read_slot(layer.cache, self.slot)
             return {"state": layer.spec.export_state(slot, length)}
-        count = next(iter(self.forms.values())).shape[0]
-        return layer.access.read_tokens(layer.cache, self.pages, self.first, count)
+        return layer.access.read_tokens(layer.cache, self.pages, self.first, self.tokens)
 
     def write(self, length: int, values: Cache) -> None:
         layer, cache = self.layer, self.layer.cache
         if not isinstance(layer.spec, StateSpec):
-            layer.access.write_tokens(cache, self.pages, self.first, values)
+            last = {part: sent[len(sent) - self.tokens :] for part, sent in values.items()}
+            layer.access.write_tokens(cache, self.pages, self.first, last)
             return
         slot = layer.access.read_slot(cache, self.slot)
         layer.spec.import_state(slot, length, values["state"])
@@ -73,28 +78,44 @@ class Transfer:
             for part in quantised_parts(layer)
         }
 
-    def export(self, length: int, pages: Any, slot: Any, identity: str | None) -> dict[str, Tensor]:
+    def export(
+        self, length: int, *, pages: Any, slot: Any, identity: str | None, start: int, only: Only
+    ) -> dict[str, Tensor]:
         length = require_int("length", length, 0, self._context)
+        portion = Portion.asked(start, only, length)
         data = {"length": torch.tensor(length), "model": self._signature.tensor()}
+        data |= portion.header()
         known = self._scales.known()
         for key, part in self._scale_keys.items():
-            if part in known:
+            if part in known and portion.has(paged=True):
                 data[key] = torch.tensor(known[part], dtype=torch.float32)
-        for place in self._places(length, pages, slot):
+        for place in self._places(length, portion, pages, slot):
             data |= {place.key(part): values for part, values in place.read(length).items()}
         # Indexing keeps the axis order of an engine's own tensors, and safetensors takes one order.
         return envelope.sealed({key: x.contiguous() for key, x in data.items()}, identity)
 
     def restore(
-        self, data: Mapping[str, Tensor], pages: Any, slot: Any, identity: str | None
+        self,
+        data: Mapping[str, Tensor],
+        *,
+        pages: Any,
+        slot: Any,
+        identity: str | None,
+        start: int,
+        only: Only,
     ) -> None:
-        if not isinstance(data, Mapping):
-            raise HalError(f"data must be a dict from export_sequence, not {data!r:.80}")
-        header = envelope.header_keys(data)
+        length, header = envelope.length_of(data, self._context), envelope.header_keys(data)
         self._signature.check(envelope.tensor(data, "model"))
-        length = require_int("length", envelope.number(data, "length"), 0, self._context)
-        places = list(self._places(length, pages, slot))
-        forms = {place.key(part): form for place in places for part, form in place.forms.items()}
+        held, wanted = Portion.held(data, length), Portion.asked(start, only, length)
+        self._require_held(wanted, held, length)
+        places = list(self._places(length, wanted, pages, slot))
+        forms = {
+            _key(layer, part): form
+            for group in self._groups.values()
+            if held.has(group.paged)
+            for layer in group.owners
+            for part, form in self._forms(layer, length, held.start).items()
+        }
         if extra := set(data) - {*header, *self._scale_keys, *forms}:
             names = sorted(extra, key=str)
             raise HalError(f"the sequence holds {names!r:.200}, which no layer here has")
@@ -111,37 +132,62 @@ class Transfer:
             if isinstance(place.layer.spec, RingSpec):
                 key = place.key("state")
                 _require_fits(key, data[key], place.layer.standard["state"].dtype)
-        self._scales.adopt({part: float(data[key]) for key, part in scales.items()})
+        if wanted.has(paged=True):
+            self._scales.adopt({part: float(data[key]) for key, part in scales.items()})
 
         for place in places:
             values = {part: data[place.key(part)].detach().to(self._device) for part in place.forms}
             place.write(length, values)
 
-    def _places(self, length: int, pages: Any, slot: Any) -> Iterator[_Place]:
+    def _require_held(self, wanted: Portion, held: Portion, length: int) -> None:
         for group in self._groups.values():
+            if wanted.has(group.paged) and not held.has(group.paged):
+                raise HalError(
+                    f"the export has only the sequence's {held.only}, and {group.name!r} needs "
+                    f"more: import it with only={held.only!r}"
+                )
+            first = max(wanted.start, group.first_reached(length))
+            if group.paged and wanted.has(paged=True) and first < held.start:
+                raise HalError(
+                    f"the export starts at token {held.start}, and {group.name!r} needs those from "
+                    f"{first} on: give start={held.start} if its pages hold the tokens before that"
+                )
+
+    def _forms(self, layer: Layer, length: int, start: int) -> dict[str, Part]:
+        """Of a layer's exported tensors, by part."""
+        if isinstance(layer.spec, StateSpec):
+            return {"state": layer.spec.exported_part(self._dtype)}
+        assert isinstance(layer.spec, PagedSpec)
+        count = length - max(start, layer.spec.first_reached(length))
+        return {name: Part((count, *x.shape[1:]), x.dtype) for name, x in layer.standard.items()}
+
+    def _places(self, length: int, portion: Portion, pages: Any, slot: Any) -> Iterator[_Place]:
+        for group in self._groups.values():
+            if not portion.has(group.paged):
+                continue
             option = "pages" if group.paged else "slot"
             given = for_group(option, pages if group.paged else slot, group.name, self._groups)
             if given is None:
                 raise HalError(f"cache group {group.name!r} needs {option}=")
             if group.paged:
-                skipped, table = _reached_pages(group, length, given)
+                skipped, table = _reached_pages(group, portion.start, length, given)
             else:
                 given = require_int("slot", given, 0, group.count - 1)
             for layer in group.owners:
-                if isinstance(layer.spec, StateSpec):
-                    yield _Place(layer, {"state": layer.spec.exported_part(self._dtype)}, given)
-                elif isinstance(layer.spec, PagedSpec):
-                    first = layer.spec.first_reached(length)
-                    forms = {
-                        name: Part((length - first, *part.shape[1:]), part.dtype)
-                        for name, part in layer.standard.items()
-                    }
-                    yield _Place(layer, forms, pages=table, first=first - skipped)
+                place = _Place(layer, self._forms(layer, length, portion.start))
+                if group.paged:
+                    yield place._replace(pages=table, first=length - place.tokens - skipped)
+                else:
+                    yield place._replace(slot=given)
 
 
-def _reached_pages(group: Group, length: int, pages: Any) -> tuple[int, Array]:
-    """The pages that the group's next token can reach, after the count of tokens before them."""
-    size, first = group.page_size, group.first_reached(length)
+def _key(layer: Layer, part: str) -> str:
+    return f"{layer.name}/{part}"
+
+
+def _reached_pages(group: Group, start: int, length: int, pages: Any) -> tuple[int, Array]:
+    """The pages from `start` on that the next token can reach, after the tokens before them."""
+    size, first = group.page_size, max(start, group.first_reached(length))
     if first == length:
         return first, np.zeros(0, np.int64)
     pages, needed = on_host("pages", pages), -(-length // size)

@@ -12,6 +12,7 @@ from hal.batch import Batch
 from hal.cache import budget, storage
 from hal.cache.access import StandardAccess
 from hal.cache.copies import copy_units
+from hal.cache.envelope import Only
 from hal.cache.groups import Group, Layer, arrange, find_layer
 from hal.cache.transfer import Transfer
 from hal.errors import HalError, require_int
@@ -297,14 +298,21 @@ class Runtime:
         pages: ByGroup[Ints] | None = None,
         slot: ByGroup[int] | None = None,
         identity: str | None = None,
+        start: int = 0,
+        only: Only = None,
     ) -> dict[str, Tensor]:
         """Copy out a sequence's first `length` tokens, in one form for every driver.
 
-        `identity` names what specs cannot, such as the weights and the rank. The import must state
-        the same.
+        Args:
+            identity: Names what specs cannot, such as the weights and the rank. The import must
+                state the same.
+            start: Leave out what the pages hold for the tokens before this one.
+            only: "pages" or "state" leaves out the other.
         """
         self._bound()
-        return self._transfer.export(length, pages, slot, identity)
+        return self._transfer.export(
+            length, pages=pages, slot=slot, identity=identity, start=start, only=only
+        )
 
     def import_sequence(
         self,
@@ -313,10 +321,17 @@ class Runtime:
         pages: ByGroup[Ints] | None = None,
         slot: ByGroup[int] | None = None,
         identity: str | None = None,
+        start: int = 0,
+        only: Only = None,
     ) -> None:
-        """Put an exported sequence, from any device, into these pages and this slot."""
+        """Put an exported sequence, from any device, into these pages and this slot.
+
+        `start` and `only` say what to take, as for an export. `data` must hold at least that.
+        """
         self._bound()
-        self._transfer.restore(data, pages, slot, identity)
+        self._transfer.restore(
+            data, pages=pages, slot=slot, identity=identity, start=start, only=only
+        )
 
     def _allocate(
         self,

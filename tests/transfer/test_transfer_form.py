@@ -132,7 +132,7 @@ def test_a_sequence_that_lacks_any_piece_is_refused(data):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("format", torch.tensor(3), "format 3, and this hal reads 1 to 2"),
+        ("format", torch.tensor(4), "format 4, and this hal reads 1 to 3"),
         ("format", torch.tensor(1), r"holds \['checksum'\]"),
         ("window/k_scale", torch.ones(2), "window/k_scale"),
         ("format", torch.tensor(1j), "integer tensor 'format'"),
