@@ -9,7 +9,7 @@ import numpy as np
 from hal.batch import Batch
 from hal.cache.groups import Group
 from hal.errors import HalError, OutOfCache, require_int
-from hal.limits import Limits
+from hal.limits import Bucket, Limits
 from hal.pool.prefixes import Hit
 from hal.pool.sequences import Record, Sequence, Status, reach
 from hal.pool.steps import Progress, S, Steps, unfinished_reason
@@ -62,7 +62,8 @@ class Manager:
         self.steps = Steps(store, limits, close)
         self.memory = self.steps.memory
         self._prefixes, self._tables = self.memory.prefixes, self.memory.tables
-        self._records: dict[Sequence, Record] = {}  # of those that are not released
+        self._records: set[Record] = set()  # of those that are not released
+        self._identity = object()  # so that a sequence does not keep the memory alive
         self._prompt_tokens = self._hit_tokens = 0
         self._next_step = {
             group: limits.tokens // group.page_size + 1 if group.paged else 2
@@ -81,9 +82,12 @@ class Manager:
         usable = tokens.tobytes()[:-TOKEN]  # the last token must run, to give logits
         hit, seen = self._prefixes.match(salt, usable) if cache else (None, 0)
         length = hit.length if hit else 0
+        # A conversation that has had many turns is likely to have more.
+        hits = hit.entry.hits + 1 if hit and 2 * length > len(tokens) else 0
         ids = self._start_from(hit) if hit else self._start_empty()
 
-        record = Record(self, salt if cache else None, tokens[:length])
+        record = Record(self._identity, salt if cache else None, tokens[:length])
+        record.hits = hits
         self.memory.seat(record, ids, settled=length)
         if cache:
             self._prompt_tokens += len(tokens)
@@ -98,18 +102,15 @@ class Manager:
         *,
         lane: int = 0,
         after: Progress | None = None,
-        snapshots: int | None = None,
+        bucket: Bucket | None = None,
     ) -> S:
         lane = require_int("lane", lane, 0, self._limits.lanes - 1)
         given = read_rows(rows, self._limits)
-        records, places = self._running_rows(given)
+        places = self._running_rows(given)
         if not given.new.all():  # rows without tokens do nothing
             kept = np.flatnonzero(given.new).tolist()
-            records, places, given = [records[at] for at in kept], places[kept], given.only(kept)
-        snapshots = self._limits.tokens if snapshots is None else snapshots
-        step = self.steps.plan(
-            records, places, given, submit, lane=lane, after=after, snapshots=snapshots
-        )
+            places, given = places[kept], given.only(kept)
+        step = self.steps.plan(places, given, submit, lane=lane, after=after, bucket=bucket)
         if self.store.host.count:
             self.memory.evict_ahead(self._next_step)
         return step
@@ -117,9 +118,9 @@ class Manager:
     def withdraw(self, sequence: Sequence, count: int) -> None:
         record = self.idle(sequence, "running")
         count, row = require_int("count", count, 0), record.row
-        length = len(record.tokens) - count
+        length = record.length - count
         if length < (settled := int(self._tables.settled[row])):
-            drafts = len(record.tokens) - settled
+            drafts = record.length - settled
             raise HalError(f"cannot withdraw {count} tokens: the sequence has {drafts} drafts")
         del record.tokens[length:]
         while record.unknown and record.unknown[-1] >= length:
@@ -138,14 +139,14 @@ class Manager:
         parent = self.idle(sequence, "running")
         self.steps.close_finished()
         settled = int(self._tables.settled[parent.row])
-        ids = self.memory.reached(parent.row, settled, len(parent.tokens))
+        ids = self.memory.reached(parent.row, settled, parent.length)
         self.store.hold(ids, Use.RUNNING)
         try:
             own = self.memory.unshare(ids, settled)
         except OutOfCache:
             self.store.drop(ids, Use.RUNNING)
             raise
-        record = Record(self, parent.salt, parent.tokens[:])
+        record = Record(self._identity, parent.salt, parent.tokens[:])
         record.unknown, record.stops = list(parent.unknown), list(parent.stops)
         self.memory.seat(record, own, settled)
         self.steps.watch(record)
@@ -154,7 +155,7 @@ class Manager:
     def suspend(self, sequence: Sequence) -> None:
         record, host = self.idle(sequence, "running"), self.store.host
         settled = int(self._tables.settled[record.row])
-        ids = self.memory.reached(record.row, settled, len(record.tokens))
+        ids = self.memory.reached(record.row, settled, record.length)
         if not self._prefixes.make_host_room(ids):
             size = self.store.layout.bytes({group: len(some) for group, some in ids.items()})
             raise OutOfCache(
@@ -188,7 +189,7 @@ class Manager:
             self.store.drop(ids, Use.SUSPENDED)
             record.status, record.parked = "released", None
         self._unpin(record)
-        del self._records[sequence]
+        self._records.remove(record)
 
     def fits(self, lengths: Mapping[Sequence, int]) -> bool:
         if not isinstance(lengths, Mapping):
@@ -208,7 +209,7 @@ class Manager:
         return self.memory.could_hold(more)
 
     def clear(self) -> None:
-        for record in [*self._records.values(), *self.steps.leaving]:
+        for record in [*self._records, *self.steps.leaving]:
             record.salt, record.stops = None, []
             self._unpin(record)
         self._prefixes.clear()
@@ -229,7 +230,7 @@ class Manager:
             suspended=suspended * host.size,
             host_cached=(host.count - host.free.count - suspended) * host.size,
             sequences=len(self._records),
-            prefixes=sum(self._prefixes.entries.values()),
+            prefixes=len(self._prefixes),
             prompt_tokens=self._prompt_tokens,
             hit_tokens=self._hit_tokens,
             evictions=self._prefixes.evictions,
@@ -240,7 +241,7 @@ class Manager:
         if not isinstance(sequence, Sequence):
             raise HalError(f"a sequence is what admit or fork returns, not {sequence!r:.80}")
         record = sequence._record
-        if record.owner is not self:
+        if record.owner is not self._identity:
             raise HalError("the sequence belongs to another pool")
         if record.status not in allowed:
             reasons = {
@@ -260,26 +261,24 @@ class Manager:
         return record
 
     def _handle(self, record: Record) -> Sequence:
-        sequence = Sequence(record)
-        self._records[sequence] = record
-        return sequence
+        self._records.add(record)
+        return record.handle
 
-    def _running_rows(self, given: Rows) -> tuple[list[Record], Array]:
-        """Each sequence's record, and its row of the tables."""
+    def _running_rows(self, given: Rows) -> Array:
+        """Each sequence's row of the tables."""
         try:
-            records = list(map(self._records.__getitem__, given.sequences))
-            places = [record.row for record in records if record.status == "running"]
+            found = map(self._tables.running.__getitem__, given.sequences)
+            rows = np.fromiter(found, np.int64, len(given.new))
         except (KeyError, TypeError):
-            places = []
-        for at, sequence in enumerate(given.sequences if len(places) < len(given.new) else ()):
-            try:
-                self.record(sequence, "running")
-            except HalError as error:
-                raise HalError(f"row {at}: {error}") from None
-        rows = np.array(places, np.int64)
+            for at, sequence in enumerate(given.sequences):
+                try:
+                    self.record(sequence, "running")
+                except HalError as error:
+                    raise HalError(f"row {at}: {error}") from None
+            raise
         if len(twice := first_repeat(rows)):
             raise HalError(f"rows {twice[0]} and {twice[1]} are the same sequence")
-        return records, rows
+        return rows
 
     def _start_empty(self) -> Ids:
         counts = {group: int(not group.paged) for group in self._tables.groups}
@@ -304,7 +303,7 @@ class Manager:
 
     def _choose_stops(self, record: Record, salt: bytes, usable: bytes, seen: int) -> None:
         """At the prompt's last block, and where it forks from one that was seen before."""
-        block, length = self._prefixes.block, len(record.tokens)
+        block, length = self._prefixes.block, record.length
         if self._prefixes.anywhere:
             record.stops = [len(usable) // TOKEN + 1]
         elif end := len(usable) // TOKEN // block * block:

@@ -92,15 +92,14 @@ class Memory:
     def seat(self, record: Record, ids: Ids, settled: int) -> None:
         """Give a row of the tables to a sequence that holds these ids."""
         units = {group: self.store.units(group, some) for group, some in ids.items()}
-        record.row = self.tables.add(len(record.tokens), settled, units)
+        self.tables.add(record, settled, units)
 
     def unseat(self, record: Record) -> None:
         """Take its row away, and all that it holds on the device."""
         tables = self.tables.groups.items()
         held = {group: self.store.ids(group, table.held(record.row)) for group, table in tables}
         self.store.drop(held, Use.RUNNING)
-        self.tables.remove(record.row)
-        record.row = -1
+        self.tables.remove(record)
 
     def reached(self, row: int, settled: int, length: int) -> dict[Group, Array]:
         """The ids of a row that a sequence of that length needs."""

@@ -4,18 +4,22 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
+from torch import Tensor
+
 from hal.batch import Batch
 from hal.cache.budget import parse_bytes
+from hal.cache.envelope import Only, length_of
 from hal.errors import HalError, require_int
 from hal.limits import Bucket, check_bucket
 from hal.plugins.driver import free_host_memory
+from hal.pool import handover
 from hal.pool.allocator import Chunks
 from hal.pool.layout import lay_out, least_memory
 from hal.pool.manager import Manager, PoolStats, peak_units
 from hal.pool.sequences import Sequence
 from hal.pool.storage import Storage
 from hal.pool.store import Store
-from hal.pool.tokens import Row
+from hal.pool.tokens import Row, read_tokens
 from hal.runtime.runtime import Runtime
 from hal.runtime.step import Step
 from hal.utils.fields import Ints, as_ints, require_range
@@ -124,9 +128,7 @@ class Pool:
             return self.runtime.plan(batch, lane=lane, bucket=bucket, after=after, check=check)
 
         with self._lock:
-            return self._bound().plan(
-                rows, submit, lane=lane, after=after, snapshots=None if bucket is None else 0
-            )
+            return self._bound().plan(rows, submit, lane=lane, after=after, bucket=bucket)
 
     def withdraw(self, sequence: Sequence, count: int) -> None:
         """Take back its last `count` tokens, which must be drafts."""
@@ -157,6 +159,56 @@ class Pool:
         """End it. All but its drafts stays cached until the memory is needed."""
         with self._lock:
             self._manager.release(sequence)
+
+    def export_sequence(
+        self, sequence: Sequence, *, start: int = 0, only: Only = None, identity: str | None = None
+    ) -> dict[str, Tensor]:
+        """Copy it out, as `Runtime.export_sequence` does. This waits for the device."""
+        with self._lock:
+            manager = self._bound()
+            places = handover.places_of(manager.steps, manager.idle(sequence, "running"))
+            with self._storage.in_order():
+                return self.runtime.export_sequence(
+                    sequence.length,
+                    pages=places.pages,
+                    slot=places.slot,
+                    identity=identity,
+                    start=start,
+                    only=only,
+                )
+
+    def import_sequence(
+        self,
+        sequence: Sequence,
+        data: Mapping[str, Tensor],
+        tokens: Ints,
+        *,
+        identity: str | None = None,
+    ) -> None:
+        """Advance a sequence to the end of an export, which may start anywhere up to its `length`.
+
+        `tokens` are all the ids of the exported sequence, from its first.
+        """
+        context = self.runtime.limits.context
+        ids = read_tokens("tokens", tokens, context, "limits.context")
+        if len(ids) != (length := length_of(data, context)):
+            raise HalError(f"the export has a length of {length}, and there are {len(ids)} tokens")
+
+        def write(places: handover.Places) -> None:
+            with self._storage.in_order():
+                self.runtime.import_sequence(
+                    data,
+                    pages=places.pages,
+                    slot=places.slot,
+                    identity=identity,
+                    start=sequence.length,
+                )
+
+        with self._lock:
+            manager = self._bound()
+            record = manager.idle(sequence, "running")
+            manager.steps.close_finished()
+            handover.take_in(manager.steps, record, ids.tobytes(), write)
 
     def fits(self, lengths: Mapping[Sequence, int]) -> bool:
         """Whether these running sequences could all grow to these lengths, if no other grew."""

@@ -7,24 +7,21 @@ with only full attention an entry also serves every shorter prefix.
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from hal.cache.groups import Group
+from hal.pool.eviction import EvictionQueue, rank_of
 from hal.pool.store import Ids, Store, Use, added
 from hal.pool.tree import Node, Tree
 
 STATE_BLOCK = 16  # tokens, in a model that has no pages
 STATE_TOKENS = 1024  # that a state is weighed against in such a model
-# Time is counted in turnovers: the device has handed out its whole budget once more. An entry of
-# the highest worth outlives one of none by this many.
-WORTH_IN_TURNOVERS = 1.0
+MOST_HITS = 8  # that add to an entry's value, so that a prefix that was popular once still goes
 
 
 def keeps_all(group: Group) -> bool:
@@ -37,8 +34,8 @@ class Entry:
     node: Node[Entry]
     ids: Ids
     use: Use  # CACHED or OFFLOADED
-    last_used: float
-    ticket: int = -1  # of its place in a queue; -1 once it is gone
+    last_used: int
+    hits: int  # on it, and on the earlier turns of its conversation
 
 
 class Hit(NamedTuple):
@@ -55,11 +52,10 @@ class Prefixes:
         self.anywhere = all(map(keeps_all, grids))
         """Whether a hit may end at any block, and not only where an entry does."""
         self.tree: Tree[Entry] = Tree(self.block)
-        self.entries = {Use.CACHED: 0, Use.OFFLOADED: 0}
         self.evictions = 0
         self.loading: Entry | None = None  # on its way from the host, which must not evict it
-        self._queues: dict[Use, list[tuple[float, int, Entry]]] = {use: [] for use in self.entries}
-        self._tickets = count()
+        self._queues = {use: EvictionQueue[Entry]() for use in (Use.CACHED, Use.OFFLOADED)}
+        self._clock = 0  # counts the uses of entries
 
         token = sum(grid.size / g.page_size for g, grid in grids.items() if keeps_all(g))
         fixed = sum(
@@ -68,6 +64,9 @@ class Prefixes:
             if not keeps_all(group)
         )
         self._fixed_tokens = fixed / token if token else STATE_TOKENS  # that take as many bytes
+
+    def __len__(self) -> int:
+        return sum(map(len, self._queues.values()))
 
     def match(self, salt: bytes, tokens: bytes) -> tuple[Hit | None, int]:
         """The longest prefix to start from, and the length of the longest that has been seen."""
@@ -82,19 +81,22 @@ class Prefixes:
 
     def touch(self, entry: Entry) -> None:
         """After a hit, for which all of the entry is on the device."""
-        entry.last_used = self._now()
+        self._clock += 1
+        entry.last_used, entry.hits = self._clock, entry.hits + 1
         self._transfer(entry, Use.CACHED)
 
-    def publish(self, salt: bytes, tokens: bytes, ids: Ids, use: Use) -> Ids:
+    def publish(self, salt: bytes, tokens: bytes, ids: Ids, use: Use, hits: int) -> Ids:
         """Keep an entry, all of whose ids are in that memory already.
 
         Returns its ids: where the cache has the same pages, it keeps to its own.
         """
+        self._clock += 1
         node = self.tree.insert(salt, tokens)
         if use is Use.CACHED:
             ids = self._prefer_cached(node, ids)
         if node.entry is not None and node.entry.use <= use:
-            node.entry.last_used = self._now()
+            node.entry.last_used, node.entry.hits = self._clock, max(node.entry.hits, hits)
+            self._enqueue(node.entry)
             return ids
         outdated = [
             each.entry
@@ -105,22 +107,19 @@ class Prefixes:
         self._store.hold(ids, use)
         for entry in outdated:
             self.remove(entry)
-        self._add(Entry(node, ids, use, self._now()))
+        self._add(Entry(node, ids, use, last_used=self._clock, hits=hits))
         self.tree.unpin(node)
         return ids
 
     def remove(self, entry: Entry) -> None:
         self._store.drop(entry.ids, entry.use)
-        self.entries[entry.use] -= 1
-        entry.ticket = -1
+        self._queues[entry.use].discard(entry)
         self.tree.set_entry(entry.node, None)
 
     def clear(self) -> None:
         for queue in self._queues.values():
-            for _, ticket, entry in queue:
-                if entry.ticket == ticket:
-                    self.remove(entry)
-            queue.clear()
+            for entry in queue.all():
+                self.remove(entry)
 
     def evict(self, groups: Collection[Group], shortfall: int) -> bool:
         """Take an entry off the device, if any holds a unit of these groups that is not in use."""
@@ -132,6 +131,8 @@ class Prefixes:
             self._keep_the_start(entry, shortfall)
         elif (earlier := _earlier(entry)) is not None:  # it now stands in for this one
             earlier.last_used = max(earlier.last_used, entry.last_used)
+            earlier.hits = max(earlier.hits, entry.hits)
+            self._enqueue(earlier)
         if self._store.host.count and self.make_host_room(entry.ids):
             self._transfer(entry, Use.OFFLOADED)
         else:
@@ -153,10 +154,8 @@ class Prefixes:
         queue, passed, found = self._queues[use], [], None
         sequences = Use.SUSPENDED if use.on_host else Use.RUNNING
         while queue and found is None:
-            priority, ticket, entry = heapq.heappop(queue)
-            if entry.ticket != ticket:
-                continue
-            if self._priority(entry) > priority:  # a priority may have risen while it waited
+            entry, rank = queue.pop(self._clock)
+            if self._rank(entry) > rank:  # the entry before it has gone since
                 self._enqueue(entry)
             elif use.on_host and entry is self.loading:
                 passed.append(entry)
@@ -165,16 +164,19 @@ class Prefixes:
             else:
                 passed.append(entry)
         for entry in passed:  # they are in use
-            entry.last_used = self._now()
+            entry.last_used = self._clock
             self._enqueue(entry)
         return found
 
-    def _priority(self, entry: Entry) -> float:
-        """Worth is the tokens that an entry saves for its bytes, as a share of the most that any
-        could. It saves those since the entry before it, and costs their pages and its states."""
+    def _rank(self, entry: Entry) -> int:
+        """An entry saves the tokens since the one before it, and costs their pages and its states.
+
+        The square root keeps short prefixes from going at once, and costs no hits on a real trace.
+        """
         earlier = None if self.anywhere else _earlier(entry)
         saved = entry.node.end - (earlier.node.end if earlier else 0)
-        return entry.last_used + WORTH_IN_TURNOVERS * saved / (saved + self._fixed_tokens)
+        saved_per_byte = saved / (saved + self._fixed_tokens)  # where a token's pages are 1 byte
+        return rank_of(math.sqrt(saved_per_byte * (1 + min(entry.hits, MOST_HITS))))
 
     def _keep_the_start(self, entry: Entry, shortfall: int) -> None:
         """A long prefix goes from its end, by an eighth or by the bytes that are short."""
@@ -186,7 +188,7 @@ class Prefixes:
             return  # other entries hold that much
         ids = {group: some[: kept // group.page_size] for group, some in entry.ids.items()}
         self._store.hold(ids, Use.CACHED)
-        self._add(Entry(self.tree.node_at(node, kept), ids, Use.CACHED, entry.last_used))
+        self._add(replace(entry, node=self.tree.node_at(node, kept), ids=ids))
 
     def _prefer_cached(self, node: Node[Entry], ids: Ids) -> Ids:
         shared = next((each for each in node.upwards() if each.entries), None)
@@ -202,27 +204,18 @@ class Prefixes:
 
     def _add(self, entry: Entry) -> None:
         self.tree.set_entry(entry.node, entry)
-        self.entries[entry.use] += 1
         self._enqueue(entry)
 
     def _transfer(self, entry: Entry, use: Use) -> None:
         if entry.use is not use:
             self._store.hold(entry.ids, use)
             self._store.drop(entry.ids, entry.use)
-            self.entries[entry.use] -= 1
-            self.entries[use] += 1
+            self._queues[entry.use].discard(entry)
             entry.use = use
-            self._enqueue(entry)
+        self._enqueue(entry)
 
     def _enqueue(self, entry: Entry) -> None:
-        queue, entry.ticket = self._queues[entry.use], next(self._tickets)
-        heapq.heappush(queue, (self._priority(entry), entry.ticket, entry))
-        if len(queue) > 2 * self.entries[entry.use] + 64:
-            queue[:] = [place for place in queue if place[2].ticket == place[1]]
-            heapq.heapify(queue)
-
-    def _now(self) -> float:
-        return self._store.bytes_taken / self._store.layout.memory
+        self._queues[entry.use].put(entry, entry.last_used, self._rank(entry))
 
 
 def _earlier(entry: Entry) -> Entry | None:

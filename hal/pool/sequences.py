@@ -32,7 +32,7 @@ class Sequence:
     @property
     def length(self) -> int:
         """Its tokens that are cached or planned, with the drafts that were not withdrawn."""
-        return len(self._record.tokens)
+        return self._record.length
 
     @property
     def status(self) -> Status:
@@ -52,19 +52,32 @@ class Record:
     def __init__(self, owner: object, salt: bytes | None, tokens: array[int]) -> None:
         self.owner = owner
         self.salt = salt  # None if nothing of it may be cached
-        self.tokens = tokens
+        self.handle = Sequence(self)
+        self._tokens = tokens
+        self.latest: list[int] = []  # tokens after those: a list is several times quicker to extend
         self.unknown: list[int] = []  # positions of the tokens whose ids are still to come
         self.status: Status = "running"
         self.failure = ""  # why some of its bytes are not what its tokens would give
         self.row = -1  # while it is on the device
+        self.hits = 0  # that its entries start with
         self.stops: list[int] = []  # the positions at which to keep an entry, in order
         self.pin: Node[Entry] | None = None  # keeps its prompt in the tree, for others to fork from
         self.parked: tuple[Ids, int] | None = None  # while on the host: its ids, and settled tokens
 
     @property
+    def tokens(self) -> array[int]:
+        self._tokens.fromlist(self.latest)
+        self.latest.clear()
+        return self._tokens
+
+    @property
+    def length(self) -> int:
+        return len(self._tokens) + len(self.latest)
+
+    @property
     def known(self) -> int:
         """How many of its first tokens have ids."""
-        return self.unknown[0] if self.unknown else len(self.tokens)
+        return self.unknown[0] if self.unknown else self.length
 
 
 def reach(group: Group, settled: Any, length: Any) -> tuple[Any, Any]:
@@ -103,21 +116,28 @@ class Tables:
         self.settled = np.zeros(0, np.int64)  # tokens that can no longer be withdrawn
         self.stop = np.zeros(0, np.int64)  # a step that settles so many has something to publish
         self.lanes = np.zeros(0, np.uint64)  # a bit for each lane whose open step has it
+        self.records: dict[int, Record] = {}
+        self.latest: dict[int, list[int]] = {}  # of each record
+        self.running: dict[Sequence, int] = {}  # the rows of those that may be planned
         self._unused: list[int] = []
 
-    def add(self, length: int, settled: int, units: Ids) -> int:
-        """A row with all the units that such a sequence can reach."""
+    def add(self, record: Record, settled: int, units: Ids) -> None:
+        """Give it a row, with all the units that it can reach."""
         if not self._unused:
             self._add_rows()
-        row = self._unused.pop()
+        row, length = self._unused.pop(), record.length
+        record.row = self.running[record.handle] = row
+        self.records[row], self.latest[row] = record, record.latest
         self.length[row], self.settled[row], self.stop[row] = length, settled, NEVER
         for group, table in self.groups.items():
             table.first[row], table.last[row] = first, last = reach(group, settled, length)
             table.widen(last)
             table.units[row, first:last] = units[group]
-        return row
 
-    def remove(self, row: int) -> None:
+    def remove(self, record: Record) -> None:
+        row, record.row = record.row, -1
+        self.running.pop(record.handle, None)
+        del self.records[row], self.latest[row]
         for table in self.groups.values():
             table.first[row] = table.last[row] = 0
         self._unused.append(row)

@@ -6,7 +6,6 @@ then nothing that it wrote is shared, and nothing that it reads is freed or move
 
 from __future__ import annotations
 
-from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ import numpy as np
 from hal.batch import Batch
 from hal.cache.groups import Group
 from hal.errors import HalError, OutOfCache
-from hal.limits import Limits
+from hal.limits import Bucket, Limits
 from hal.pool.memory import Memory
 from hal.pool.prefixes import keeps_all
 from hal.pool.sequences import NEVER, Record, reach
@@ -49,7 +48,6 @@ class Stop(NamedTuple):
 class OpenStep:
     step: Progress
     lane: int
-    records: list[Record]
     rows: Array  # of the tables
     settled: Array  # each row's tokens that cannot be withdrawn after it
     stops: list[Stop]
@@ -69,16 +67,15 @@ class Steps:
 
     def plan(
         self,
-        records: list[Record],
         rows: Array,
         given: Rows,
         submit: Callable[[Batch], S],
         *,
         lane: int,
         after: Progress | None,
-        snapshots: int,
+        bucket: Bucket | None,
     ) -> S:
-        """`submit` plans the batch on the runtime, and it may have so many `snapshots`."""
+        """`submit` plans the batch on the runtime."""
         tables, new = self._tables, given.new
         past = tables.length.take(rows)
         ends = past + new
@@ -91,12 +88,13 @@ class Steps:
         }
         wanted = {group: int(np.add.reduce(each)) for group, each in counts.items()}
         (due,) = (tables.stop.take(rows) <= settled).nonzero()
+        records = {at: tables.records[int(rows[at])] for at in due.tolist()}
         places = [
             (at, position)
-            for at in due.tolist()
-            for position in self._stops_within(records[at], int(past[at]), int(settled[at]))
+            for at, record in records.items()
+            for position in self._stops_within(record, int(past[at]), int(settled[at]))
         ]
-        places = self._make_room(wanted, places, snapshots)
+        places = self._make_room(wanted, places, bucket)
         stops = [
             Stop(at, position, {group: self._store.create(group, 1) for group in self._states})
             for at, position in places
@@ -112,13 +110,13 @@ class Steps:
 
         if lane in self.open:  # the runtime has just retired it
             self._close(self.open[lane])
-        _append_tokens(records, given)
+        self._append_tokens(rows.tolist(), given)
         tables.length[rows], tables.settled[rows] = ends, settled
         tables.lanes[rows] |= np.uint64(1 << lane)
-        for at in due.tolist():
-            records[at].stops = [stop for stop in records[at].stops if stop > settled[at]]
-            self.watch(records[at])
-        self.open[lane] = OpenStep(step, lane, records, rows, settled, stops, before)
+        for at, record in records.items():
+            record.stops = [stop for stop in record.stops if stop > settled[at]]
+            self.watch(record)
+        self.open[lane] = OpenStep(step, lane, rows, settled, stops, before)
         return step
 
     def watch(self, record: Record) -> None:
@@ -148,9 +146,11 @@ class Steps:
         """Its memory goes when no step has it. A step that nobody is left in is closed."""
         unfinished = self.unfinished(record)
         record.status = "released"
+        self._tables.running.pop(record.handle, None)
         self.leaving.append(record)
         for each in unfinished:
-            if all(other.status == "released" for other in each.records):
+            still_open = self.open.get(each.lane) is each
+            if still_open and all(other.status == "released" for other in self._records(each)):
                 self._close(each)
         self._let_leave()
 
@@ -159,7 +159,7 @@ class Steps:
         if record.salt is None or record.failure or not 0 < position <= record.known:
             return None
         tokens = record.tokens.tobytes()[: position * TOKEN]
-        return self._prefixes.publish(record.salt, tokens, ids, use)
+        return self._prefixes.publish(record.salt, tokens, ids, use, hits=record.hits)
 
     def _check(self, rows: Array, ends: Array, given: Rows) -> Array:
         """Refuse a step past the limits. Returns each row's settled tokens after it."""
@@ -207,11 +207,13 @@ class Steps:
         return [stop for stop in record.stops if past <= stop <= settled]
 
     def _make_room(
-        self, pages: dict[Group, int], places: list[tuple[int, int]], snapshots: int
+        self, pages: dict[Group, int], places: list[tuple[int, int]], bucket: Bucket | None
     ) -> list[tuple[int, int]]:
         """For the pages, and for as many of the stops as there can be slots for."""
         if self._states:
-            places = places[:snapshots]
+            if bucket is not None:  # each row's first, since a fork serves more prompts than an end
+                places = sorted(dict(reversed(places)).items())
+            places = places[: self._limits.tokens if bucket is None else bucket.snapshots]
             while places:
                 try:
                     slots = dict.fromkeys(self._states, len(places))
@@ -228,15 +230,14 @@ class Steps:
         last = table.last.take(rows)
         table.last[rows] = ends = last + counts
         table.widen(largest(ends))
-        if total > len(rows):
-            rows, last = rows.repeat(counts), spans(last, counts)
-        table.units[rows, last] = self._store.units(group, self._store.create(group, total))
+        units = self._store.units(group, self._store.create(group, total))
+        table.units[_cells(rows, last, counts)] = units
 
     def _undo(self, rows: Array, counts: dict[Group, Array], stops: list[Stop]) -> None:
         for group, each in counts.items():
             table = self._paged[group]
             table.last[rows] -= each
-            units = table.units[rows.repeat(each), spans(table.last[rows], each)]
+            units = table.units[_cells(rows, table.last[rows], each)]
             self._store.drop({group: self._store.ids(group, units)}, Use.RUNNING)
         for stop in stops:
             self._store.drop(stop.slots, Use.RUNNING)
@@ -265,6 +266,16 @@ class Steps:
             snapshots=snapshots or (),
         )
 
+    def _append_tokens(self, rows: list[int], given: Rows) -> None:
+        for at, places in given.unknown.items():
+            record = self._tables.records[rows[at]]
+            record.unknown += [record.length + place for place in places]
+        latest = map(self._tables.latest.__getitem__, rows)
+        deque(map(list.extend, latest, given.tokens), maxlen=0)  # a loop, but not in Python
+
+    def _records(self, opened: OpenStep) -> list[Record]:
+        return [self._tables.records[row] for row in opened.rows.tolist()]
+
     def _close(self, opened: OpenStep) -> None:
         if self.open.get(opened.lane) is not opened:
             return
@@ -275,12 +286,13 @@ class Steps:
         self._close_step(opened.step)
         self._tables.lanes[opened.rows] &= ~np.uint64(1 << opened.lane)
         if left := opened.step.layers_left:
-            for record in opened.records:
+            for record in self._records(opened):
                 record.failure = record.failure or f"layer {left[0]!r} never ran one of its steps"
                 if record.status == "running":
                     record.status = "failed"
+                    del self._tables.running[record.handle]
         for stop in opened.stops:
-            self._keep(opened.records[stop.row], stop)
+            self._keep(self._tables.records[int(opened.rows[stop.row])], stop)
         for group in self._paged:
             if not keeps_all(group) and not left:
                 self._trim(group, opened.rows, opened.settled)
@@ -310,9 +322,8 @@ class Steps:
         if len(passed):
             rows, first, counts = rows.take(passed), first.take(passed), counts.take(passed)
             table.first[rows] = first + counts
-            units = table.units[rows.repeat(counts), spans(first, counts)]
-            ids, times = np.unique(self._store.ids(group, units), return_counts=True)
-            self._store.drop({group: ids}, Use.RUNNING, times)
+            units = table.units[_cells(rows, first, counts)]
+            self._store.drop_repeated(group, self._store.ids(group, units))
 
     def _let_leave(self) -> None:
         leaving, self.leaving = self.leaving, []
@@ -335,7 +346,7 @@ class Steps:
         for each in self.open.values():
             first = table.first[each.rows]
             counts = table.last[each.rows] - first
-            found.append(table.units[each.rows.repeat(counts), spans(first, counts)])
+            found.append(table.units[_cells(each.rows, first, counts)])
             if not group.paged:
                 found += [self._store.units(group, stop.slots[group]) for stop in each.stops]
         return np.concatenate(found)
@@ -349,7 +360,8 @@ def unfinished_reason(opened: OpenStep) -> str:
     )
 
 
-def _append_tokens(records: list[Record], given: Rows) -> None:
-    for at, places in given.unknown.items():
-        records[at].unknown += [len(records[at].tokens) + place for place in places]
-    deque(map(array.extend, [record.tokens for record in records], given.tokens), maxlen=0)
+def _cells(rows: Array, first: Array, counts: Array) -> tuple[Array, Array]:
+    """An index of so many entries of each row of a table."""
+    if np.count_nonzero(counts == 1) == len(counts):
+        return rows, first
+    return rows.repeat(counts), spans(first, counts)

@@ -78,7 +78,7 @@ class Storage(Copier):
                         plane[target].copy_(plane[source])
                     continue
                 pairs = self._upload(np.stack([sources, targets])) if pairs is None else pairs
-                for some in pairs.split(STAGED // size, dim=1):
+                for some in pairs.split(max(1, STAGED // size), dim=1):
                     plane.index_copy_(0, some[1], plane.index_select(0, some[0]))
 
     def offload(self, group: Group, units: Array, chunks: Array) -> None:

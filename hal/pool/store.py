@@ -14,7 +14,7 @@ import numpy as np
 from hal.cache.groups import Group
 from hal.pool.allocator import Chunks, Frames, FreeList, Move
 from hal.pool.layout import Counts, Layout
-from hal.utils.fields import Array
+from hal.utils.fields import Array, largest
 
 Ids: TypeAlias = Mapping[Group, Array]  # distinct within each group
 
@@ -73,7 +73,6 @@ class Store:
         self.resident = dict.fromkeys(layout.grids, 0)
         self.running = dict.fromkeys(layout.grids, 0)
         self.suspended = dict.fromkeys(layout.grids, 0)
-        self.bytes_taken = 0  # on the device, in all of its life
 
     def units(self, group: Group, ids: Array) -> Array:
         return self.registers[group].unit.take(ids)
@@ -146,6 +145,14 @@ class Store:
                 self.resident[group] -= len(gone)
             register.unused.put(gone[there.take(gone) == 0])
 
+    def drop_repeated(self, group: Group, ids: Array) -> None:
+        """For several running sequences at once, which may have ids in common."""
+        if largest(self.registers[group].running_holders.take(ids)) == 1:
+            self.drop({group: ids}, Use.RUNNING)
+        else:
+            distinct, times = np.unique(ids, return_counts=True)
+            self.drop({group: distinct}, Use.RUNNING, times)
+
     def move(self, move: Move) -> None:
         register = self.registers[move.group]
         ids = register.id_at[move.sources]
@@ -156,7 +163,6 @@ class Store:
         register, units = self.registers[group], self.frames.free[group].take(len(ids))
         register.unit[ids], register.id_at[units] = units, ids
         self.resident[group] += len(ids)
-        self.bytes_taken += len(ids) * self.layout.grids[group].size
 
     def _holders(self, group: Group, use: Use) -> Array:
         register = self.registers[group]

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Iterable, Mapping
 from collections.abc import Sequence as Listed
-from itertools import chain
+from functools import reduce
+from operator import iadd
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -39,10 +40,6 @@ class Rows(NamedTuple):
         )
 
 
-def token_array(values: Iterable[int] | bytes = ()) -> "array[int]":
-    return array("I", values)
-
-
 def read_tokens(name: str, values: Any, most: int, limit: str) -> "array[int]":
     if getattr(values, "is_cpu", True) is False:
         raise HalError(
@@ -54,14 +51,15 @@ def read_tokens(name: str, values: Any, most: int, limit: str) -> "array[int]":
         raise HalError(f"{name} has {len(values)} tokens, and the most is {most} ({limit})")
     ids = as_ints(name, values)
     require_range(f"a token id of {name}", ids, INT32_MAX, "an int32", None)
-    return token_array(ids.astype(np.int32).tobytes())
+    return array("i", ids.astype(np.int32).tobytes())
 
 
 def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
     try:
         listed: list[Any] = list(rows)
         widths = set(map(len, listed))
-    except TypeError:
+        sequences = [row[0] for row in listed]
+    except (TypeError, LookupError):
         raise HalError(f"plan takes a list of rows, and {ROW_FORM}, not {rows!r:.80}") from None
     if len(listed) > limits.rows:
         raise HalError(f"the step has {len(listed)} rows, and limits.rows is {limits.rows}")
@@ -69,17 +67,17 @@ def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
         raise HalError(f"{ROW_FORM}, not {min(widths - {2, 3})} values")
     if len(widths) > 1:
         listed = [row if len(row) == 3 else (*row, 0) for row in listed]
-    sequences, tokens, *drafts = zip(*listed) if listed else ((), ())
+    tokens = [row[1] for row in listed]
 
     unknown: dict[int, list[int]] = {}
     if not _are_lists_of_ids(tokens):
-        tokens = tuple(_read_row(at, given, limits, unknown) for at, given in enumerate(tokens))
+        tokens = [_read_row(at, given, limits, unknown) for at, given in enumerate(tokens)]
     new = np.fromiter(map(len, tokens), np.int64, len(tokens))
     return Rows(
         sequences=sequences,
         tokens=tokens,
         new=new,
-        drafts=_read_drafts(drafts[0]) if drafts else None,
+        drafts=_read_drafts([row[2] for row in listed]) if 3 in widths else None,
         unknown=unknown,
         numbers=np.arange(len(new)),
     )
@@ -89,11 +87,8 @@ def _are_lists_of_ids(tokens: Listed[Any]) -> bool:
     """The usual case, checked without a loop in Python."""
     if set(map(type, tokens)) != {list}:
         return False
-    try:
-        ids = token_array(list(chain.from_iterable(tokens)))
-    except (TypeError, OverflowError):
-        return False
-    return bool(np.frombuffer(ids, np.int32).min(initial=0) >= 0)
+    ids: list[int] = reduce(iadd, tokens, [])
+    return set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= INT32_MAX
 
 
 def _read_row(row: int, given: Any, limits: Limits, unknown: dict[int, list[int]]) -> Listed[int]:

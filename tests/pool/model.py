@@ -93,6 +93,8 @@ class Model:
     def call(self, step, name, inputs):
         if name in self.shared:
             inputs = inputs | {"k": None, "v": None}
+        if self.device.type == "cuda":  # so that work which does not wait for this comes first
+            torch.cuda._sleep(1_000_000)
         return self.layers[name].call(step, name, inputs | self._parameters[name], lse=False)[0]
 
     def record(self, rows, outputs):
@@ -129,6 +131,12 @@ class Model:
             outputs=request.outputs[len(request.outputs) - request.drafts :],
             waiting=list(request.waiting),
         )
+
+    def take_in(self, request, other, sent):
+        data = other.pool.export_sequence(sent.sequence, start=request.sequence.length)
+        self.pool.import_sequence(request.sequence, data, sent.tokens)
+        request.tokens, request.waiting = list(sent.tokens), list(sent.waiting)
+        return data
 
     def release(self, request):
         self.pool.release(request.sequence)

@@ -11,6 +11,7 @@ import torch
 import hal
 from hal.conformance.harness import CATALOGUE
 from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.layers import Mamba
 
 from .model import HYBRID, LIMITS, VOCABULARY, WINDOW, Model, layers_of
 
@@ -40,6 +41,7 @@ class Traffic:
             self.suspend: 2,
             self.resume: 2,
             self.release: 3,
+            self.hand_over: 1,
             self.abandon: 0.3,
         }
         for _ in range(moves):
@@ -156,6 +158,21 @@ class Traffic:
             return False
         self.running.append(self.model.fork(self.random.choice(self.running)))
 
+    def hand_over(self):
+        """To a new sequence of the same pool, which takes only what it finds no prefix for."""
+        cached = [request for request in self.running if not request.source.startswith(b"image")]
+        if not (cached := [request for request in cached if request.tokens]):
+            return False
+        sender = self.random.choice(cached)
+        receiver = self.model.admit(sender.tokens, salt=sender.source)
+        try:
+            self.model.take_in(receiver, self.model, sender)
+        except hal.OutOfCache:
+            self.model.release(receiver)
+            raise
+        self.running[self.running.index(sender)] = receiver
+        self.model.release(sender)
+
     def suspend(self):
         if not self.running:
             return False
@@ -204,6 +221,16 @@ def test_a_hybrid_with_windows(driver, seed):
         assert stats.moved or driver.contiguous_parts
 
 
+@pytest.mark.gpu
+def test_a_hybrid_of_real_sizes(driver):
+    """Its slots are large enough to be copied one by one."""
+    wide = {"mamba2": Mamba(hal.Mamba2(heads=32, head_dim=64, state_size=128, groups=1))}
+    layers = wide | {"attention": MODEL_SIZED["attention"]}
+    model = Model(driver, layers, memory=[100] * 4, host_memory="12MiB", dtype=torch.bfloat16)
+    done, stats = play(model, seed=0, moves=120)
+    assert done["resume"] and stats.hit_tokens and stats.evictions
+
+
 READER = {"reader": WINDOW["window"]}
 MODELS = {
     "attention alone": (layers_of("attention"), {}),
@@ -237,6 +264,15 @@ def test_every_kind_of_cache(name, host_memory, seed):
     done, stats = play(model, seed, 120)
     if seed == 0:
         assert done["step"] and stats.hit_tokens and stats.evictions
+
+
+@pytest.mark.parametrize("large, staged", [(1024, 1 << 20), (1 << 20, 20_000)])
+def test_copies_unit_by_unit_and_in_batches(large, staged, monkeypatch):
+    monkeypatch.setattr("hal.pool.storage.LARGE", large)
+    monkeypatch.setattr("hal.pool.storage.STAGED", staged)
+    model = Model(hal.select("cpu"), HYBRID, memory=[100, 100, 60], host_memory=333_333)
+    done, stats = play(model, seed=0, moves=150)
+    assert done["resume"] and stats.moved
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -45,6 +45,19 @@ def test_a_graph_stays_valid_while_memory_changes_hands(driver):
     assert model.serve([*request.tokens, 1]) == (0 if driver.name == "ascend" else 38)
 
 
+@pytest.mark.parametrize("snapshots, hits", [(0, [0, 0, 0, 0]), (1, [0, 0, 32, 32])])
+def test_a_step_with_a_bucket_keeps_the_states_that_it_has_room_for(snapshots, hits):
+    model, bucket = (
+        Model(hal.select("cpu"), HYBRID, memory="1MiB"),
+        hal.Bucket(1, 64, 64, snapshots),
+    )
+    for number, hit in enumerate(hits):
+        request = model.admit(text(0, 40) + text(number + 1, 20))
+        assert request.sequence.length == hit
+        model.step([(request, request.waiting)], bucket=bucket)
+        model.release(request)
+
+
 def test_an_engine_with_its_own_graph_marks_the_step():
     model = Model(hal.select("cpu"), layers_of("conv"), memory="1MiB")
     sequence = model.pool.admit([1])

@@ -1,0 +1,1 @@
+"""The pool's bookkeeping alone, at the sizes of real models. No tensor is allocated."""
