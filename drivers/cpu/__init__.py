@@ -1,4 +1,4 @@
-"""The `cpu` driver: the plain-torch kernels."""
+"""The `cpu` driver: the plain-torch kernels, and attention by torch's fused operator."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import hal
 from hal.plugins import Kernel, hookimpl
 
 from ..torch_kernels import KERNELS
+from .attention import CpuAttention
 
 
 class CpuDriver(hal.Driver):
@@ -16,7 +17,7 @@ class CpuDriver(hal.Driver):
     device_type = "cpu"
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        return KERNELS
+        return (CpuAttention, *KERNELS)
 
 
 @hookimpl

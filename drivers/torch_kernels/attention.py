@@ -36,12 +36,13 @@ BLOCK_QUERIES = 256  # smaller blocks skip more of the causal mask's hidden half
 class Group(NamedTuple):
     tokens: Tensor  # [rows, queries]
     cells: Cells  # [rows, keys] each
-    last: Tensor  # [rows, queries]: the last key that each query sees
+    first: Tensor | None  # [rows, queries]: the first key that each query sees; None if all are 0
+    last: Tensor  # and the last
     blocks: list[tuple[slice, slice]]  # queries, and the keys that any of them sees
     real: Tensor  # the entries of tokens.flatten() that are not padding
 
 
-def _similar(new: Array, keys: Array) -> Iterator[Array]:
+def similar_rows(new: Array, keys: Array) -> Iterator[Array]:
     """Groups of rows whose sizes are within a factor of two, or small."""
     kinds = np.frexp(new - 1)[1] * 64 + np.frexp(keys.clip(128) - 1)[1]
     for kind in np.unique(kinds):
@@ -50,44 +51,54 @@ def _similar(new: Array, keys: Array) -> Iterator[Array]:
         yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
 
+def visible_keys(
+    spec: hal.Spec, rows: Rows, which: Array, index: Array | int
+) -> tuple[Array, Array]:
+    """The first and the last key that token `index` of each of these rows sees."""
+    position = rows.past[which] + index
+    first = np.zeros_like(position)
+    if isinstance(spec, hal.RaggedAttention) and not spec.causal:
+        return first, first + rows.past[which] + rows.new[which] - 1
+    if isinstance(spec, hal.Attention) and spec.window is not None:
+        first = (position - spec.window + 1).clip(0)
+    return first, position
+
+
 class _Softmax(Kernel[S]):
-    window: int | None = None
     soft_cap: float | None = None
-    causal = True
 
     def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
         return locate(rows, which, positions, self)
 
     def plan(self, rows: Rows) -> list[Group]:
-        first = np.zeros_like(rows.past)
-        if self.window is not None:
-            first = (rows.past - self.window + 1).clip(0)
-        keys = rows.past + rows.new - first
+        reached, _ = visible_keys(self.spec, rows, np.arange(len(rows.new)), 0)
+        keys = rows.past + rows.new - reached
         groups = []
-        for which in _similar(rows.new, keys):
-            new, count = rows.new[which, None], keys[which, None]
+        for alike in similar_rows(rows.new, keys):
+            which = alike[:, None]
+            new, count = rows.new[which], keys[which]
             query = np.arange(new.max())
             index = np.minimum(query, new - 1)
-            last = count - new + index if self.causal else np.broadcast_to(count - 1, index.shape)
-            positions = first[which, None] + np.minimum(np.arange(count.max()), count - 1)
+            first, last = (x - reached[which] for x in visible_keys(self.spec, rows, which, index))
+            positions = reached[which] + np.minimum(np.arange(count.max()), count - 1)
             groups.append(
                 Group(
-                    to_device(rows.start[which, None] + index, self.device),
-                    self.cells(rows, which[:, None], positions),
-                    to_device(last, self.device),
-                    list(self._blocks(last)),
-                    to_device(np.flatnonzero(query < new), self.device),
+                    tokens=to_device(rows.start[which] + index, self.device),
+                    cells=self.cells(rows, which, positions),
+                    first=to_device(first, self.device) if first.any() else None,
+                    last=to_device(last, self.device),
+                    blocks=list(self._blocks(first, last)),
+                    real=to_device(np.flatnonzero(query < new), self.device),
                 )
             )
         return groups
 
-    def _blocks(self, last: Array) -> Iterator[tuple[slice, slice]]:
+    def _blocks(self, first: Array, last: Array) -> Iterator[tuple[slice, slice]]:
         per_query = len(last) * self.spec.heads * max(1, last.max() + 1)
         size = int(np.clip(BLOCK_SCORES // per_query, 1, BLOCK_QUERIES))
         for at in range(0, last.shape[1], size):
-            block = last[:, at : at + size]
-            low = 0 if self.window is None else max(0, block.min() - self.window + 1)
-            yield slice(at, at + size), slice(low, max(0, block.max() + 1))
+            queries = slice(at, at + size)
+            yield queries, slice(first[:, queries].min(), max(0, last[:, queries].max() + 1))
 
     def attend(
         self, group: Group, q: Tensor, k: Tensor, v: Tensor, call: Any, sinks: Tensor | None = None
@@ -101,10 +112,10 @@ class _Softmax(Kernel[S]):
             scores = (block.flatten(2, 3) @ k[..., keys]).unflatten(2, block.shape[2:4])
             if self.soft_cap is not None:
                 scores = (scores / self.soft_cap).tanh_().mul_(self.soft_cap)
-            behind = group.last[:, queries, None] - torch.arange(
-                keys.start, keys.stop, device=self.device
-            )
-            hidden = behind < 0 if self.window is None else (behind < 0) | (behind >= self.window)
+            key = torch.arange(keys.start, keys.stop, device=self.device)
+            hidden = key > group.last[:, queries, None]
+            if group.first is not None:
+                hidden = hidden | (key < group.first[:, queries, None])
             scores.masked_fill_(hidden[:, None, :, None], -torch.inf)
             if sinks is not None or not scores.shape[-1]:  # one more logit, with no value
                 extra = scores.new_full((*scores.shape[:-1], 1), -torch.inf)
@@ -115,7 +126,7 @@ class _Softmax(Kernel[S]):
             empty = top == -torch.inf
             weights = scores.sub_(top.masked_fill(empty, 0)).exp_()
             total = weights.sum(-1, keepdim=True)
-            out = weights[..., : behind.shape[-1]].flatten(2, 3) @ v[:, :, keys]
+            out = weights[..., : len(key)].flatten(2, 3) @ v[:, :, keys]
             outs.append((out.unflatten(2, block.shape[2:4]) / total).masked_fill_(empty, 0))
             lses.append((top + total.log())[..., 0])
         tokens = group.tokens.flatten()[group.real]
@@ -132,7 +143,7 @@ class TorchAttention(_Softmax[hal.Attention]):
 
     def __init__(self, setup: Any) -> None:
         super().__init__(setup)
-        self.window, self.soft_cap = self.spec.window, self.spec.soft_cap
+        self.soft_cap = self.spec.soft_cap
 
     @without_autocast
     def run(self, plan: list[Group], call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
@@ -160,10 +171,6 @@ class TorchRagged(_Softmax[hal.RaggedAttention]):
     name = "torch-ragged"
     specs = (hal.RaggedAttention,)
     roles = ("long",)
-
-    def __init__(self, setup: Any) -> None:
-        super().__init__(setup)
-        self.causal = self.spec.causal
 
     def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
         # A row without keys borrows key 0. All its scores are hidden, and its output is zeroed.

@@ -14,6 +14,8 @@ F = TypeVar("F", bound=Callable[..., None])
 def without_autocast(method: F) -> F:
     @wraps(method)
     def exact(kernel: Kernel[Any], *args: Any) -> None:
+        if not torch.is_autocast_enabled(kernel.device.type):  # the context takes microseconds
+            return method(kernel, *args)
         with torch.autocast(kernel.device.type, enabled=False):
             method(kernel, *args)
 
