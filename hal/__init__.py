@@ -1,5 +1,8 @@
 """KV caches, state caches and sequence-mixer kernels behind one interface, for any chip."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from hal.batch import Batch
 from hal.errors import HalError, OutOfCache
 from hal.limits import Bucket, Limits
@@ -46,3 +49,12 @@ __all__ = [
     "plan_cache",
     "select",
 ]
+
+
+if not TYPE_CHECKING:  # which would then accept any name
+
+    def __getattr__(name: str) -> Any:
+        """`hal.engines` works after a plain `import hal`, and is imported only on use."""
+        if name != "engines":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("hal.engines")

@@ -1,4 +1,4 @@
-"""The `cpu` driver: the plain-torch kernels, and attention by torch's fused operator."""
+"""The `cpu` driver: the plain-torch kernels, after its own for paged attention."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from hal.plugins import Kernel, hookimpl
 
 from ..torch_kernels import KERNELS
 from .attention import CpuAttention
+from .pages import CpuWrite
 
 
 class CpuDriver(hal.Driver):
@@ -17,7 +18,7 @@ class CpuDriver(hal.Driver):
     device_type = "cpu"
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        return (CpuAttention, *KERNELS)
+        return (CpuWrite, CpuAttention, *KERNELS)
 
 
 @hookimpl

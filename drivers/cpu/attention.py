@@ -41,11 +41,20 @@ class Block(NamedTuple):
 class Group(NamedTuple):
     rows: int
     tokens: slice | Tensor  # of the call: for each row, as many as the longest has
+    leading: int  # how many they are, if they are the first of the call; else 0
     real: Tensor | None  # those of them that are not padding; None if all
     pages: Tensor  # for each row, as many as the longest reaches
-    foreign: Tensor | None  # cells of those pages that a block covers and the row does not own
+    cells: range  # of each row's pages: the keys that the blocks count
+    foreign: Tensor | None  # those of all rows' cells that are not the row's own
     blocks: list[Block]
     triangular: bool  # each row's query i sees its keys 0 to i
+
+
+class Copy(NamedTuple):
+    """Two views of a group's keys or values in float32. The groups use one memory in turn."""
+
+    pages: Tensor  # [pages, page_size, Hkv, D]
+    by_head: Tensor  # [rows, Hkv, keys, D]
 
 
 class CpuAttention(Kernel[hal.Attention]):
@@ -62,10 +71,17 @@ class CpuAttention(Kernel[hal.Attention]):
             return "torch's fused attention needs keys and values of one size"
         return None
 
-    def plan(self, rows: Rows) -> list[Group]:
+    def plan(self, rows: Rows) -> list[tuple[Group, Copy, Copy]]:
+        """Each group, with where its keys and values go. In decode every operator of `run` counts,
+        so the views are made here."""
         first, _ = visible_keys(self.spec, rows, np.arange(len(rows.new)), 0)
         keys = rows.past + rows.new - first
-        return [self._group(rows, which[:, None]) for which in similar_rows(rows.new, keys)]
+        groups = [self._group(rows, which[:, None]) for which in similar_rows(rows.new, keys)]
+        spec, pages = self.spec, max((len(group.pages) for group in groups), default=0)
+        shape = (pages, self.setup.page_size, spec.kv_heads, spec.head_dim)
+        with torch.inference_mode(False):  # `run` may be called in either mode
+            k, v = (torch.empty(shape, dtype=torch.float32, device="cpu") for _ in "kv")
+            return [(group, _copy_in(k, group), _copy_in(v, group)) for group in groups]
 
     def _group(self, rows: Rows, which: Array) -> Group:
         size, new = self.setup.page_size, rows.new[which]
@@ -77,18 +93,22 @@ class CpuAttention(Kernel[hal.Attention]):
         first, last = first - first_page * size, last - first_page * size
 
         cell = np.arange(entries.shape[1] * size)
-        covered = (cell >= first.min()) & (cell <= last.max())
+        cells = range(first.min(), last.max() + 1)
+        covered = (cell >= cells.start) & (cell < cells.stop)
         foreign = np.flatnonzero(covered & ((cell < first[:, :1]) | (cell > last[:, -1:])))
         tokens, real = (rows.start[which] + index).ravel(), np.flatnonzero(query < new)
         adjacent = (np.diff(tokens) == 1).all()
         return Group(
             rows=len(which),
             tokens=slice(tokens[0], tokens[-1] + 1) if adjacent else torch.from_numpy(tokens),
+            leading=len(tokens) if adjacent and tokens[0] == 0 else 0,
+            cells=cells,
             real=torch.from_numpy(real) if len(real) < len(tokens) else None,
             pages=torch.from_numpy(rows.pages(which, entries).ravel()),
             foreign=torch.from_numpy(foreign) if len(foreign) else None,
-            blocks=self._blocks(first, last),
-            triangular=len(query) > 1 and not first.any() and bool((last == index).all()),
+            blocks=self._blocks(first - cells.start, last - cells.start),
+            triangular=len(query) > 1
+            and bool((first == cells.start).all() and (last - first == index).all()),
         )
 
     def _blocks(self, first: Array, last: Array) -> list[Block]:
@@ -111,28 +131,26 @@ class CpuAttention(Kernel[hal.Attention]):
         return blocks
 
     @without_autocast
-    def run(self, plan: list[Group], call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
-        for group in plan:
-            k = _read(cache["k"], group, call.k_scale)
-            v = _read(cache["v"], group, call.v_scale)
-            q = call.q[group.tokens].float().unflatten(0, (group.rows, -1))
+    def run(self, plan: Any, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
+        for group, keys, values in plan:
+            k = _read(cache["k"], group, keys, call.k_scale)
+            v = _read(cache["v"], group, values, call.v_scale)
+            q = call.q if group.leading == call.q.shape[0] else call.q[group.tokens]
+            q = q if q.dtype == torch.float32 else q.float()
             _store(call.out, group, self._attend(group, q, k, v))
             if call.lse is not None:
-                _store(call.lse, group, self._log_sums(group, q, k))
+                _store(call.lse, group, self._log_sums(group, q.unflatten(0, (group.rows, -1)), k))
 
     def _attend(self, group: Group, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q [rows, queries, H, D], k and v [rows, Hkv, keys, D] -> [rows * queries, H, D]."""
-        scale, (rows, queries, heads, size) = self.spec.softmax_scale, q.shape
-        if queries == 1:
+        """q [rows * queries, H, D], k and v [rows, Hkv, keys, D] -> [rows * queries, H, D]."""
+        scale, shape = self.spec.softmax_scale, q.shape
+        if shape[0] == group.rows:
             # A key head's query heads stand in for tokens, so that they read its keys together.
-            [block] = group.blocks
-            q = q.reshape(rows, self.spec.kv_heads, -1, size)
-            k, v = k[:, :, block.keys], v[:, :, block.keys]
-            out = scaled_dot_product_attention(q, k, v, block.additive_mask(), scale=scale)
-            return out.reshape(rows, heads, size)
-        q = q.transpose(1, 2)
+            q = q.reshape(group.rows, self.spec.kv_heads, -1, shape[2])
+            mask = group.blocks[0].additive_mask()
+            return scaled_dot_product_attention(q, k, v, mask, scale=scale).reshape(shape)
+        q = q.unflatten(0, (group.rows, -1)).transpose(1, 2)
         if group.triangular:
-            k, v = k[:, :, :queries], v[:, :, :queries]
             out = scaled_dot_product_attention(
                 q, k, v, is_causal=True, scale=scale, enable_gqa=True
             )
@@ -163,20 +181,28 @@ class CpuAttention(Kernel[hal.Attention]):
         return sums.flatten(0, 1)
 
 
-def _read(part: Tensor, group: Group, scale: Scale) -> Tensor:
-    """Float32 [rows, Hkv, keys, D]."""
-    if part.element_size() == 1:  # torch cannot select float8
-        pages = as_bits(part).index_select(0, group.pages).view(part.dtype)
+def _copy_in(memory: Tensor, group: Group) -> Copy:
+    pages = memory[: len(group.pages)]
+    cells = pages.view(group.rows, -1, *pages.shape[2:])[:, group.cells.start : group.cells.stop]
+    return Copy(pages=pages, by_head=cells.transpose(1, 2))
+
+
+def _read(part: Tensor, group: Group, copy: Copy, scale: Scale) -> Tensor:
+    if part.dtype == torch.float32:
+        torch.index_select(part, 0, group.pages, out=copy.pages)
     else:
-        pages = part.index_select(0, group.pages)
-    cells = restored(pages, scale).flatten(0, 1)
+        copy.pages.copy_(
+            restored(as_bits(part).index_select(0, group.pages).view(part.dtype), scale)
+        )
     if group.foreign is not None:
-        cells.index_fill_(0, group.foreign, 0)
-    return cells.unflatten(0, (group.rows, -1)).transpose(1, 2)
+        copy.pages.flatten(0, 1).index_fill_(0, group.foreign, 0)
+    return copy.by_head
 
 
 def _store(target: Tensor, group: Group, values: Tensor) -> None:
-    if group.real is None:
+    if group.leading == target.shape[0]:
+        target.copy_(values)
+    elif group.real is None:
         target[group.tokens] = values.to(target.dtype)
     else:
         assert isinstance(group.tokens, Tensor)  # padding repeats a token

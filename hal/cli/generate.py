@@ -29,14 +29,21 @@ def generate(
     ] = None,
     prompts_file: Annotated[
         Path | None,
-        Option(metavar="FILE", help='JSON Lines, each with "prompt" (text) or "tokens" (ids).'),
+        Option(metavar="FILE", help='JSON Lines, each with "prompt", "messages" or "tokens".'),
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Send each text as a user's message.")] = False,
+    system: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="A system message for each chat. It implies --chat."),
+    ] = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens per prompt.")] = 64,
     max_batch_tokens: Annotated[int, Option(min=1, help="The most tokens in one step.")] = 2048,
     drafts: Annotated[int, Option(min=0, help="N-gram drafts per sequence and step.")] = 0,
     micro_batches: Annotated[int, Option(min=1, help="Run each step in this many parts.")] = 1,
     eager: Annotated[bool, Option("--eager", help="Capture no graphs on a GPU.")] = False,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The caches' budget, such as 8GiB.")
+    ] = None,
     dtype: Annotated[
         str | None,
         Option(help="float32, bfloat16 or float16. Default: float32 on a CPU, else the model's."),
@@ -46,6 +53,13 @@ def generate(
     ] = None,
     device: Annotated[str | None, Option(metavar="DEV", help="Such as cuda:1.")] = None,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    top_p: Annotated[
+        float | None, Option(help="Sample among the likeliest tokens, up to this probability.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens.")] = None,
+    stop: Annotated[
+        list[str] | None, Option(metavar="TEXT", help="End at this text. Repeat it for more.")
+    ] = None,
     seed: Annotated[int, Option(help="Fixes the samples, and random weights.")] = 0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past end tokens.")] = False,
     ignore_generation_config: Annotated[
@@ -80,11 +94,13 @@ def generate(
             drafts=drafts,
             micro_batches=micro_batches,
             eager=eager,
+            memory=memory,
             random_weights=seed if random_weights else None,
         )
         where = f"driver {chosen.name} on {chosen.device}{' (emulated)' * chosen.emulated}"
         _note(f"{model}{' with random weights' * random_weights}: {where}")
-        run = _Run(engine, len(prompts), results, as_json)
+        run = _Run(engine, prompts=len(prompts), results=results, as_json=as_json)
+        streams = not as_json and results.isatty() and engine.tokenizer is not None
         try:
             with run.stopping_between_steps():
                 engine.generate(
@@ -92,13 +108,19 @@ def generate(
                     max_new_tokens=max_new_tokens,
                     temperature=temperature,
                     seed=seed,
+                    top_p=top_p,
+                    top_k=top_k,
+                    stop=stop or (),
                     chat=chat,
+                    system=system,
                     ignore_eos=ignore_eos,
                     ignore_generation_config=ignore_generation_config,
                     progress=run.after_step,
+                    on_text=run.stream if streams else None,
                     on_completion=run.write,
                 )
         except KeyboardInterrupt:
+            run.end_line()
             _note(f"interrupted; the output ends after {run.written} of {len(prompts)} prompts")
             raise Exit(128 + (run.signal or signal.SIGINT)) from None
     _note(f"{_summary(engine.stats, len(prompts))}; {where}")
@@ -107,24 +129,37 @@ def generate(
 class _Run:
     """Writes the completions and the progress of one call as they come."""
 
-    def __init__(self, engine: "Engine", prompts: int, results: TextIO, as_json: bool) -> None:
+    def __init__(self, engine: "Engine", *, prompts: int, results: TextIO, as_json: bool) -> None:
         self._engine, self._prompts = engine, prompts
         self._results, self._as_json = results, as_json
         self._reported = 0.0
+        self._texts: dict[int, str] = {}  # so far, of the prompts that are not written yet
+        self._shown: int | None = None  # characters of the one whose turn it is, once it has begun
         self.written = 0
         self.signal: int | None = None
+
+    def stream(self, index: int, text: str) -> None:
+        """Show text as it comes. That of later prompts waits for their turn."""
+        self._texts[index] = self._texts.get(index, "") + text
+        if index == self.written:
+            self._show(self._texts[index])
+
+    def end_line(self) -> None:
+        if self._shown is not None:
+            self._print("\n")
+            self._shown = None
 
     def write(self, index: int, completion: "Completion") -> None:
         if self._as_json:
             fields = {name: getattr(completion, name) for name in ("tokens", "logprobs", "text")}
             if completion.error:
                 fields["error"] = completion.error
-            text = json.dumps(fields, allow_nan=False)
+            self._print(json.dumps(fields, allow_nan=False) + "\n")
         else:
-            heading = f"--- prompt {index + 1}\n" if self._prompts > 1 else ""
-            text = heading + _readable(completion, self._results.encoding or "utf-8")
-        self._results.write(text + "\n")
-        self._results.flush()
+            ids = " ".join(map(str, completion.tokens))
+            self._show(ids if completion.text is None else completion.text)
+            self.end_line()
+        self._texts.pop(index, None)
         self.written += 1
         if completion.error:
             _note(f"prompt {index + 1} failed: {completion.error}")
@@ -136,7 +171,8 @@ class _Run:
         if self.signal is not None:
             raise KeyboardInterrupt
         due = stats.seconds >= self._reported + _SECONDS_BETWEEN_REPORTS
-        if due and stats.finished < self._prompts:
+        # A report would break into the text that is being streamed.
+        if due and stats.finished < self._prompts and self._shown is None:
             self._reported = stats.seconds
             _note(_summary(stats, self._prompts))
 
@@ -159,10 +195,18 @@ class _Run:
         if repeated or not self._engine.stats.finished:
             raise KeyboardInterrupt
 
+    def _show(self, text: str) -> None:
+        """Print what is new in the text of the prompt whose turn it is."""
+        heading = ""
+        if self._shown is None and self._prompts > 1:
+            heading = f"--- prompt {self.written + 1}\n"
+        new, self._shown = text[self._shown or 0 :], len(text)
+        encoding = self._results.encoding or "utf-8"
+        self._print(heading + printable(new).encode(encoding, "backslashreplace").decode(encoding))
 
-def _readable(completion: "Completion", encoding: str) -> str:
-    text = " ".join(map(str, completion.tokens)) if completion.text is None else completion.text
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    def _print(self, text: str) -> None:
+        self._results.write(text)
+        self._results.flush()
 
 
 def _summary(stats: "Stats", prompts: int) -> str:
@@ -171,6 +215,8 @@ def _summary(stats: "Stats", prompts: int) -> str:
         f"{stats.generated} tokens in {stats.seconds:.2f} s",
         f"{stats.generated / stats.seconds:.1f} tokens/s",
     ]
+    if stats.cached:
+        parts.append(f"{stats.cached} tokens were cached")
     if stats.drafted:
         parts.append(f"{stats.accepted} of {stats.drafted} drafts accepted")
     if stats.preempted:

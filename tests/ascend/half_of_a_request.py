@@ -20,7 +20,7 @@ DECODE = [(300, 301), (301, 302), (302, 306)]
 
 class Server:
     def __init__(self, checkpoint, driver, page_size, dtype=torch.bfloat16):
-        self.module = Checkpoint(checkpoint).load(dtype, driver.device, None)
+        self.module = Checkpoint(checkpoint).load(dtype, driver.device)
         self.model = PackedModel(self.module)
         count = -(-len(TOKENS) // page_size)
         self.place = {"pages": random.Random(1).sample(range(count), count), "slot": 1}

@@ -3,7 +3,17 @@
 import shutil
 
 import pytest
-from tiny_models import CONTEXT, assert_matches, random_prompts, saved, script_drafts, write_config
+import torch
+from tiny_models import (
+    CONTEXT,
+    assert_matches,
+    load,
+    random_prompts,
+    saved,
+    script_drafts,
+    transformers,
+    write_config,
+)
 
 import hal
 from hal.engines import Engine
@@ -94,6 +104,39 @@ def test_an_engine_serves_smaller_and_larger_calls_and_survives_an_interruption(
         with pytest.raises(KeyboardInterrupt):
             engine.generate(prompts, max_new_tokens=new, progress=interrupt)
         assert_matches(hybrid, prompts, engine.generate(prompts, max_new_tokens=new))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "nemotron_h", "qwen3_5_text"])
+def test_a_second_turn_reuses_the_first(tmp_path_factory, name):
+    folder = saved(tmp_path_factory, name)
+    engine = on_cpu(folder)
+    [first] = engine.generate(PROMPTS[2:], max_new_tokens=21)
+    assert engine.stats.cached == 0
+    second = [PROMPTS[2] + first.tokens + PROMPTS[0]]
+    assert_matches(folder, second, engine.generate(second, max_new_tokens=4))
+    assert engine.stats.cached >= 48  # of the 50 tokens that have run
+    assert engine.stats.computed == len(second[0]) - engine.stats.cached + 3
+
+
+def test_a_loaded_model_runs_as_it_is_and_stays_usable(hybrid, tmp_path):
+    model, ids = load(hybrid), torch.tensor(PROMPTS[:1])
+    before = model(ids).logits
+    engine = Engine(model)
+    assert_matches(hybrid, PROMPTS, engine.generate(PROMPTS, max_new_tokens=4))
+    assert torch.equal(model(ids).logits, before)
+    with pytest.raises(ValueError, match="is not supported"):
+        load(hybrid, attn_implementation="hal")
+    assert not [name for name in transformers.AttentionInterface() if "hal" in name]
+
+    with torch.no_grad():  # Prefixes that the old weights computed must not be used.
+        model.get_input_embeddings().weight.neg_()
+    model.save_pretrained(tmp_path)
+    assert_matches(tmp_path, PROMPTS, engine.generate(PROMPTS, max_new_tokens=4))
+    for options in {"dtype": "float16"}, {"random_weights": 0}:
+        with pytest.raises(hal.HalError, match="a loaded model keeps its weights"):
+            Engine(model, **options)
+    with pytest.raises(hal.HalError, match="model is a Linear"):
+        Engine(torch.nn.Linear(1, 1))
 
 
 def test_scarce_memory_makes_requests_wait(hybrid, monkeypatch):
@@ -210,7 +253,16 @@ def test_the_files_state_dtype_is_used(tmp_path):
         ({"drafts": -1}, {}, "drafts is -1"),
         ({"dtype": "int8"}, {}, "dtype is 'int8'"),
         ({"random_weights": False}, {}, "a seed, is False"),
-        ({"cache_tokens": 16}, {}, "cache_tokens is 16, and the longest sequence alone needs 48"),
+        ({"cache_tokens": 16}, {}, "cache_tokens is 16, and the longest sequence has 41"),
+        ({"memory": "16KiB"}, {}, "a sequence of 41 tokens needs"),
+        ({"memory": "1MiB", "cache_tokens": 64}, {}, "not both"),
+        ({}, {"max_new_tokens": [1, 2]}, "2 entries, for 3 prompts"),
+        ({}, {"max_new_tokens": [1, 0, 2]}, "prompt 2: max_new_tokens is 0"),
+        ({}, {"top_p": 0.5}, "give a temperature"),
+        ({}, {"top_p": 1.5, "temperature": 1}, "top_p is 1.5"),
+        ({}, {"stop": [""]}, "stop is"),
+        ({}, {"stop": "a"}, "stop is .* no tokenizer"),
+        ({}, {"on_text": print}, "needs a tokenizer"),
         ({}, {"max_new_tokens": 2.5}, "max_new_tokens is 2.5"),
         ({}, {"temperature": float("nan")}, "temperature is nan"),
         ({}, {"prompts": "text"}, "put it in a list"),

@@ -20,11 +20,26 @@ from hal.engines.transformers.prompts import read_prompts
 WORDS = [f"[bold]\x1b[2J\x9b\ré{index}" for index in range(VOCABULARY - 3)]
 
 
-def generate(model, *arguments):
+class Terminal(StringIO):
+    """Remembers each piece that is shown."""
+
+    def __init__(self):
+        super().__init__()
+        self.pieces = []
+
+    def isatty(self):
+        return True
+
+    def write(self, text):
+        self.pieces.append(text)
+        return super().write(text)
+
+
+def generate(model, *arguments, output=None):
     command = ["generate", "--model", model, "--driver", "cpu", "--max-new-tokens", 5, *arguments]
     with (
         mock.patch("sys.argv", ["hal", *map(str, command)]),
-        redirect_stdout(StringIO()) as stdout,
+        redirect_stdout(output or StringIO()) as stdout,
         redirect_stderr(StringIO()) as stderr,
         pytest.raises(SystemExit) as ended,
     ):
@@ -101,6 +116,31 @@ def test_a_models_text_stays_text(talker):
     assert "\x1b[2J\x9b\ré" in lines(exact)[0]["text"]
 
 
+def test_a_terminal_gets_the_same_text_as_it_comes(talker):
+    arguments, terminal = ["--prompt", "a", "--prompt", "b"], Terminal()
+    shown = generate(talker, *arguments, output=terminal).stdout
+    assert shown == generate(talker, *arguments).stdout
+    first = terminal.pieces[: terminal.pieces.index("\n")]
+    assert len([piece for piece in first if piece]) == 5
+
+
+def test_messages_and_sampling_flags_reach_the_engine(talker, file):
+    chat = [{"role": "user", "content": "b a"}]
+    file.write_text(json.dumps({"messages": chat}))
+    engine = Engine(talker, driver=hal.select("cpu"))
+    plain = engine.generate([chat], max_new_tokens=5, temperature=3)[0]
+    for flags, options in [
+        (["--system", "a a"], {"system": "a a"}),
+        (["--top-k", 2], {"top_k": 2}),
+        (["--top-p", 0.1], {"top_p": 0.1}),
+        (["--stop", "never", "--stop", "é"], {"stop": ["never", "é"]}),
+    ]:
+        [expected] = engine.generate([chat], max_new_tokens=5, temperature=3, **options)
+        result = generate(talker, "--prompts-file", file, "--json", "--temperature", 3, *flags)
+        assert lines(result)[0]["logprobs"] == pytest.approx(expected.logprobs, abs=1e-4)
+        assert expected.logprobs != pytest.approx(plain.logprobs, abs=1e-2)
+
+
 def test_a_broken_tokenizer_stops_only_text_prompts(talker, file):
     (talker / "tokenizer.json").write_text("{")
     file.write_text('{"tokens": [1]}')
@@ -139,6 +179,9 @@ def test_the_report_names_the_driver_and_any_emulation(llama, file, driver):
         (b'{"text": "a"}', "the keys are ['text']"),
         (b'{"prompt": "a", "tokens": [1]}', "both"),
         (b'{"prompt": "a", "prompt": "b"}', "given twice"),
+        (b'{"messages": [1]}', '"messages" is [1]'),
+        (b'{"tokens": [{"role": "user"}]}', '"tokens" is'),
+        (b'{"messages": [{"role": "user", "content": 1}]}', "not text"),
         (b'{"prompt": [1]}', '"prompt" is [1]'),
         (b'{"tokens": "1"}', "\"tokens\" is '1'"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),

@@ -9,7 +9,6 @@ from tiny_models import VOCABULARY, assert_matches, random_prompts, saved, trans
 
 import hal
 from hal.engines import Engine, GenerationError
-from hal.engines.transformers import decoding
 
 PROMPTS = random_prompts(14, 1, 30, 5)
 NEW = 12
@@ -152,7 +151,7 @@ def test_a_prompt_fails_when_every_token_is_banned(configured, temperature):
         {"repetition_penalty": "high"},
         {"bad_words_ids": [[VOCABULARY]]},
         {"forced_eos_token_id": VOCABULARY},
-        {"top_p": 7},
+        {"top_p": -0.5},
     ],
     ids=str,
 )
@@ -169,7 +168,12 @@ def test_the_defaults_that_old_checkpoints_spell_out_change_nothing(configured):
     assert_matches(folder, PROMPTS, ours(folder))
 
 
-def test_a_setting_that_a_newer_transformers_adds_is_refused(configured, monkeypatch):
-    monkeypatch.setattr(decoding, "_NOT_APPLIED", decoding._NOT_APPLIED - {"use_cache"})
-    with pytest.raises(hal.HalError, match="sets use_cache to True"):
-        ours(configured({"use_cache": True}))
+@pytest.mark.parametrize("cut_off", [{"top_k": 3}, {"top_p": 0.6}], ids=str)
+def test_a_calls_cut_offs_replace_those_of_the_file(configured, cut_off):
+    folder = configured(cut_off | {"do_sample": True})
+    expected = tokens(ours(folder, temperature=1.5))
+    (folder / "generation_config.json").write_text(
+        json.dumps(dict.fromkeys(cut_off, 1) | {"do_sample": True})
+    )
+    assert tokens(ours(folder, temperature=1.5, **cut_off)) == expected
+    assert tokens(ours(folder, temperature=1.5)) != expected

@@ -34,7 +34,7 @@ def replays(driver, monkeypatch):
 
     def spy(runtime, function, bucket):
         replay = capture(runtime, function, bucket)
-        return lambda batch: seen.append(bucket) or replay(batch)
+        return lambda step: seen.append(bucket) or replay(step)
 
     monkeypatch.setattr(hal.Runtime, "capture", spy)
     return seen

@@ -4,8 +4,9 @@ import os
 
 import pytest
 import torch
-from tiny_models import assert_matches, assert_matches_in_half_precision, transformers
+from tiny_models import assert_matches, assert_matches_in_half_precision, load, transformers
 
+import hal
 from hal.engines import Engine
 
 MODEL = os.environ.get("HAL_TEST_MODEL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,3 +52,17 @@ def test_smollm2_answers_a_chat_and_stops(driver):
     [answer] = engine.generate(["What is the capital of France?"], chat=True, max_new_tokens=11)
     assert answer.text == "The capital of France is Paris."
     assert answer.finish == "eos"
+
+
+def test_smollm2_gives_the_tokens_of_plain_generate(driver):
+    if driver.emulated:
+        pytest.skip("30 layers are too slow for the Triton interpreter")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    model = load(MODEL, dtype=torch.float32).to(driver.device)
+    options = dict(tokenizer(TEXTS, padding=True, return_tensors="pt").to(driver.device))
+    options |= {"max_new_tokens": 12, "repetition_penalty": 1.3}
+    options |= {"stop_strings": [".", " dog"], "tokenizer": tokenizer}
+    expected = model.generate(**options)
+    assert tokenizer.pad_token_id in expected[:, -1], "some row must stop early"
+    actual = model.generate(**options, custom_generate=hal.engines.generate, driver=driver)
+    assert actual.tolist() == expected.tolist()

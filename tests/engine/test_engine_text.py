@@ -87,7 +87,9 @@ def test_a_tokenizers_output_stands_for_its_texts(folder, form):
         ({"input_ids": 1}, "input_ids is 1"),
         ([{"input_ids": [[1], [2]]}], "prompt 1: .* holds 2 texts"),
         ({"role": "user", "content": "a"}, "is a chat message"),
-        ([{"role": "user", "content": "a"}], "a prompt is text or a list"),
+        ([{"role": "user", "content": "a"}], "is one chat; put it in a list"),
+        ([[{"role": "user", "content": [{"type": "image"}]}]], "message 1 .* not text"),
+        ([[{"role": "user", "content": "a"}, "b"]], "message 2 is 'b'"),
         ({"a", "b"}, "a list or a dict"),
         (None, "a list or a dict"),
     ],
@@ -156,6 +158,65 @@ def test_stop_strings_end_a_sequence_where_transformers_does(folder):
     assert (prompt + stopped.tokens, stopped.finish) == (expected[0].tolist(), "stop")
     assert stopped.text == " b b"
     assert run(folder, ["a"], ignore_eos=True)[0].finish == "length"
+
+
+def test_a_calls_stop_strings_hold_beside_those_of_the_file(folder):
+    configure(folder, stop_strings=["b b b"], sequence_bias=[[[PIECES.index("▁b")], 100.0]])
+    for stop, ignore_eos, text in (
+        ("b b", False, " b b"),
+        (["c"], False, " b b b"),
+        ("b b", True, " b b"),
+    ):
+        [stopped] = run(folder, ["a"], stop=stop, ignore_eos=ignore_eos)
+        assert (stopped.text, stopped.finish) == (text, "stop")
+
+
+def test_a_stop_string_may_be_a_character_of_several_tokens(folder):
+    configure(folder, sequence_bias=[[[13], 50.0], [[13, 14], 100.0]])
+    [stopped] = run(folder, ["a"], stop="é")
+    assert (stopped.text, stopped.finish) == ("é", "stop")
+
+
+def test_chats_are_the_tokens_that_the_template_gives(folder):
+    template = (
+        "{% for m in messages %}{{ m.role[1] | replace('y', 'c') | replace('s', 'd') }} "
+        "{{ m.content }}<end>{% endfor %}{{ 'f' if add_generation_prompt }}"
+    )
+    tokenizer = sentencepiece(chat_template=template)
+    tokenizer.save_pretrained(folder)
+    system, user = {"role": "system", "content": "e"}, {"role": "user", "content": "a b"}
+    reply, in_parts = {"role": "assistant", "content": "b"}, [{"type": "text", "text": "a b"}]
+    for prompt, options, text in [
+        ([user, reply, user], {}, "d a b<end>d b<end>d a b<end>f"),
+        ([user | {"content": in_parts}], {"system": "e"}, "c e<end>d a b<end>f"),
+        ("a b", {"system": "e"}, "c e<end>d a b<end>f"),
+        ([system, user, reply], {}, "c e<end>d a b<end>d b"),
+    ]:
+        expected = tokenizer.encode(text, add_special_tokens=False)
+        assert_matches(folder, [expected], run(folder, [prompt], **options))
+    with pytest.raises(hal.HalError, match="has a system message"):
+        run(folder, [[system, user]], system="a")
+
+
+def test_streamed_text_adds_up_to_each_completion(folder):
+    configure(
+        folder, sequence_bias=[[[13], 4.0], [[13, 14], 100.0], [[14, 5], 100.0]]
+    )  # often é, in two bytes
+    events = []
+    completions = run(
+        folder,
+        TEXTS,
+        max_new_tokens=[30, 12],
+        temperature=1,
+        on_text=lambda index, text: events.append((index, text)),
+        on_completion=lambda index, completion: events.append((index, None)),
+    )
+    assert [len(each.tokens) for each in completions] == [30, 12]
+    assert "é" in completions[0].text
+    for index, completion in enumerate(completions):
+        *texts, last = [text for at, text in events if at == index]
+        assert ("".join(texts), last) == (completion.text, None)
+        assert len(texts) > 2
 
 
 def test_prompt_and_completion_read_as_the_whole_sequence(folder):

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 from hal import HalError
-from hal.engines.transformers.checkpoint import Checkpoint
+from hal.engines.transformers.source import Source
 
 # A long text is counted a piece at a time, since tokenising takes 300 bytes for each character.
 _PIECE_CHARACTERS = 2**16
@@ -32,24 +32,93 @@ def name_prompts(prompts: Any) -> Mapping[str, object]:
         prompts = _unpadded(prompts)
     elif isinstance(prompts, Mapping):
         if prompts.keys() == {"role", "content"}:
-            raise HalError("prompts is a chat message; give its content in a list, with chat=True")
+            raise HalError("prompts is a chat message; give a list of chats, as [[message]]")
         return prompts
+    elif is_chat(prompts):
+        raise HalError("prompts is one chat; put it in a list")
     elif not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Set):
         raise HalError(f"prompts is a list or a dict, not {reprlib.repr(prompts)}")
     return {f"prompt {number}": each for number, each in enumerate(prompts, start=1)}
 
 
-def encode(checkpoint: Checkpoint, prompt: object, place: str, chat: bool) -> list[int]:
+def is_chat(prompt: object) -> bool:
+    """Whether a prompt is a list of messages."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and _is_message(prompt[0])
+
+
+def encode(source: Source, prompt: Any, *, place: str, chat: bool, system: str | None) -> list[int]:
     """Return a prompt's token ids, or refuse it with a message that starts with its place."""
     try:
+        if chat and prompt and isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if is_chat(prompt):
+            text = _rendered(source, _messages(prompt, system))
+            # A template writes its own start token.
+            return _checked(source, _tokenised(source, text, add_special_tokens=False))
         if isinstance(prompt, str):
-            return _checked(checkpoint, _tokenised(checkpoint, prompt, chat))
+            return _checked(source, _tokenised(source, prompt, add_special_tokens=True))
         tokens = _given_ids(prompt)
         if chat:
             raise HalError("the chat template applies to text, and this prompt is token ids")
-        return _checked(checkpoint, tokens)
+        return _checked(source, tokens)
     except HalError as error:
         raise HalError(f"{place}: {error}") from error.__cause__
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _messages(given: Iterable[Any], system: str | None) -> list[dict[str, Any]]:
+    messages = []
+    for number, message in enumerate(given, start=1):
+        if not _is_message(message) or not isinstance(message["role"], str):
+            raise HalError(f'message {number} is {reprlib.repr(message)}, and needs a "role"')
+        content = message.get("content")
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            content = "".join(part["text"] for part in content)
+        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+            raise HalError(
+                f'the "content" of message {number} is {reprlib.repr(content)}, not text'
+            )
+        messages.append({**message, "content": content})
+    if system is None:
+        return messages
+    if messages[0]["role"] == "system":
+        raise HalError("the chat has a system message, and another is given for all prompts")
+    return [{"role": "system", "content": system}, *messages]
+
+
+def _is_text_part(part: object) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )
+
+
+def _rendered(source: Source, messages: list[dict[str, Any]]) -> str:
+    """The chat up to where the model goes on: a new reply, or one that was left unfinished."""
+    tokenizer = _tokenizer(source)
+    if not tokenizer.chat_template:
+        raise HalError(f"{source.name!r} has no chat template")
+    unfinished = messages[-1]["role"] == "assistant"
+    try:
+        text: str = tokenizer.apply_chat_template(
+            messages,
+            add_generation_prompt=not unfinished,
+            continue_final_message=unfinished,
+            tokenize=False,
+        )
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise HalError(f"the chat template failed: {error}") from error
+    return text
+
+
+def _tokenizer(source: Source) -> Any:
+    if source.tokenizer is None:
+        raise HalError(f'the model {source.name!r} has no tokenizer; give the prompt as "tokens"')
+    return source.tokenizer
 
 
 def _is_tokenizer_output(value: object) -> bool:
@@ -94,31 +163,21 @@ def _given_ids(prompt: Any) -> Iterator[Any]:
         return iter(rows[0])
     prompt = _plain(prompt)
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Mapping | Set):
-        raise HalError(f"a prompt is text or a list of token ids, not {reprlib.repr(prompt)}")
+        raise HalError(
+            f"a prompt is text or a list of token ids or messages, not {reprlib.repr(prompt)}"
+        )
     return iter(prompt)
 
 
-def _tokenised(checkpoint: Checkpoint, text: str, chat: bool) -> list[int]:
+def _tokenised(source: Source, text: str, *, add_special_tokens: bool) -> list[int]:
     if not text:
         return []
     if broken := re.search("[\ud800-\udfff]", text):
         raise HalError(f"character {broken.start() + 1} of the prompt is not valid Unicode")
-    tokenizer = checkpoint.tokenizer
-    if tokenizer is None:
-        raise HalError(f'{checkpoint.name!r} has no tokenizer; give the prompt as "tokens"')
-    if chat:
-        if not tokenizer.chat_template:
-            raise HalError(f"{checkpoint.name!r} has no chat template")
-        try:
-            text = tokenizer.apply_chat_template(
-                [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise HalError(f"the chat template failed: {error}") from error
-    if checkpoint.context is not None and len(text) > _PIECE_CHARACTERS:
-        _check_in_pieces(tokenizer, text, checkpoint.context)
-    # A template writes its own start token.
-    return list(tokenizer.encode(text, add_special_tokens=not chat, verbose=False))
+    tokenizer = _tokenizer(source)
+    if source.context is not None and len(text) > _PIECE_CHARACTERS:
+        _check_in_pieces(tokenizer, text, source.context)
+    return list(tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
 
 def _check_in_pieces(tokenizer: Any, text: str, context: int) -> None:
@@ -132,19 +191,19 @@ def _check_in_pieces(tokenizer: Any, text: str, context: int) -> None:
             raise _too_long(context)
 
 
-def _checked(checkpoint: Checkpoint, given: Iterable[Any]) -> list[int]:
-    tokens = list(islice(given, checkpoint.context))
+def _checked(source: Source, given: Iterable[Any]) -> list[int]:
+    tokens = list(islice(given, source.context))
     if not tokens:
         raise HalError("the prompt is empty")
-    if len(tokens) == checkpoint.context:
+    if len(tokens) == source.context:
         raise _too_long(len(tokens))
     for token in tokens:
         if isinstance(token, bool) or not isinstance(token, Integral):
             raise HalError(f"token id {reprlib.repr(token)} is not an integer")
-        if not 0 <= int(token) < checkpoint.vocabulary:
+        if not 0 <= int(token) < source.vocabulary:
             raise HalError(
                 f"unknown token id {reprlib.repr(token)}; "
-                f"the model's ids are 0 to {checkpoint.vocabulary - 1}"
+                f"the model's ids are 0 to {source.vocabulary - 1}"
             )
     return [int(token) for token in tokens]
 

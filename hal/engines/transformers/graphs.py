@@ -24,29 +24,34 @@ class Graphs:
         device = runtime.driver.device
         self._inputs = torch.zeros(2, self._most, dtype=torch.long, device=device)
         self._keep = torch.arange(self._most, device=device)
-        self._replays: dict[hal.Bucket, Callable[[hal.Batch], Tensor]] = {}
+        self._replays: dict[hal.Bucket, Callable[[hal.Step], Tensor]] = {}
         self._usable = runtime.driver.device.type in DEVICE_TYPES
 
-    def logits(self, batch: hal.Batch, *, max_new: int, inputs: Tensor) -> Tensor | None:
-        """Of every token, until the next call; None if no graph serves this step.
+    def bucket(self, *, tokens: int, max_new: int) -> hal.Bucket | None:
+        """That of the graph for such a step, or None if no graph serves it.
 
-        `inputs` holds the tokens and their positions, [2, T].
+        It may capture the graph, which retires lane 0's step.
         """
-        limits, count = self._runtime.limits, inputs.shape[1]
+        limits = self._runtime.limits
         if not self._usable or max_new > limits.short:
             return None
-        tokens = min(self._most, max(_FEWEST_TOKENS, 1 << (count - 1).bit_length()))
+        padded = min(self._most, max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
         bucket = hal.Bucket(
-            rows=min(limits.rows, tokens), tokens=tokens, max_new=limits.short if max_new > 1 else 1
+            rows=min(limits.rows, padded), tokens=padded, max_new=limits.short if max_new > 1 else 1
         )
         if bucket not in self._replays:
             if obstacle := self._obstacle(bucket):
                 _log.warning("decoding without graphs: %s", obstacle)
                 self._usable = False
                 return None
-            self._replays[bucket] = self._runtime.capture(self._forward(tokens), bucket)
+            self._replays[bucket] = self._runtime.capture(self._forward(padded), bucket)
+        return bucket
+
+    def replay(self, step: hal.Step, bucket: hal.Bucket, inputs: Tensor) -> Tensor:
+        """The logits of every token. `inputs` holds the tokens and their positions, [2, T]."""
+        count = inputs.shape[1]
         self._inputs[:, :count] = inputs  # The rest are earlier tokens, which no row reads.
-        return self._replays[bucket](batch)[:count]
+        return self._replays[bucket](step)[:count]
 
     def _forward(self, tokens: int) -> Callable[[hal.Step], Tensor]:
         model, keep = self._model, self._keep[:tokens]

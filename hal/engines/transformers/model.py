@@ -37,6 +37,17 @@ def device_of(module: Any) -> torch.device:
     return devices.pop()
 
 
+def driver_for(device: torch.device, given: hal.Driver | None) -> hal.Driver:
+    """The driver for a model on that device."""
+    if given is None:
+        return hal.select(device=device)
+    if not isinstance(given, hal.Driver):
+        raise hal.HalError(f"driver is {given!r:.80}; it must be what hal.select returns")
+    if given.device != device:
+        raise hal.HalError(f"the driver runs on {given.device}, and the model is on {device}")
+    return given
+
+
 def fingerprint(module: Any) -> list[Hashable]:
     """Changes when a model's weights, layers, hooks or plain attributes do.
 
@@ -54,7 +65,10 @@ def fingerprint(module: Any) -> list[Hashable]:
 
     # Most attributes of a module are empty tables of hooks.
     return [
-        mark(value) for each in module.modules() for value in vars(each).values() if value != {}
+        mark(value)
+        for each in module.modules()
+        for value in vars(each).values()
+        if not isinstance(value, dict | set) or value
     ]
 
 
@@ -145,7 +159,9 @@ class _Calls:
         name = model._attention_layers[self.attention_calls]
         self.attention_calls += 1
         spec = model.layers[name]
-        q, k, v = (x[0].transpose(0, 1).to(model.dtype) for x in (query, key, value))
+        q = _as(query[0].transpose(0, 1), model.dtype)
+        k = _as(key[0].transpose(0, 1), model.dtype)
+        v = _as(value[0].transpose(0, 1), model.dtype)
         if isinstance(spec, hal.LatentAttention):
             project = module.kv_b_proj
             out = attention.attend_latent(self._step, name, spec, project, q, k, v, keywords)
@@ -153,8 +169,13 @@ class _Calls:
             assert isinstance(spec, hal.Attention)
             new_k, new_v = (None, None) if name in model.shared else (k, v)
             out = attention.attend(self._step, name, spec, q, new_k, new_v, keywords)
-        return out[None].to(value.dtype), None
+        return _as(out[None], value.dtype), None
 
     def _check_thread(self) -> None:
         if threading.get_ident() != self._thread:
             raise hal.HalError("another thread is running this model on hal; take turns with it")
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Under autocast, or with norms kept in float32, a model mixes types."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)

@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from hal import HalError
+from hal.engines.transformers.encoding import is_chat
 
 _log = logging.getLogger(__name__)
 
 # str.splitlines would also cut at U+2028 and others, which JSON allows inside a string.
 _LINE_END = re.compile(r"\r\n|\r|\n")
-_FORMS = 'a line is {"prompt": "text"} or {"tokens": [ids]}'
+_FORMS = 'a line is {"prompt": "text"}, {"messages": [messages]} or {"tokens": [ids]}'
+_KINDS = {"prompt": str, "messages": list, "tokens": list}
 
 
-def read_prompts(path: Path) -> dict[str, str | list[int]]:
+def read_prompts(path: Path) -> dict[str, Any]:
     """Return a file's prompts in order, each under its place: "FILE, line N"."""
     prompts = {}
     unread: set[str] = set()
@@ -29,7 +31,7 @@ def read_prompts(path: Path) -> dict[str, str | list[int]]:
             record = _parse(line)
         except HalError as error:
             raise HalError(f"{place}: {error}") from None
-        prompts[place] = record.pop("prompt" if "prompt" in record else "tokens")
+        prompts[place] = record.pop(next(key for key in _KINDS if key in record))
         unread.update(record)
     if not prompts:
         raise HalError(f"{path} holds no prompts; {_FORMS}")
@@ -64,14 +66,15 @@ def _parse(line: str) -> dict[str, Any]:
         raise HalError(f"a number is too long or the nesting too deep; {_FORMS}") from None
     if not isinstance(record, dict):
         raise HalError(f"{reprlib.repr(record)} is not an object; {_FORMS}")
-    if "prompt" in record and "tokens" in record:
-        raise HalError(f'both "prompt" and "tokens" are given; {_FORMS}')
-    for key, kind in (("prompt", str), ("tokens", list)):
-        if key in record:
-            if not isinstance(record[key], kind):
-                raise HalError(f'"{key}" is {reprlib.repr(record[key])}; {_FORMS}')
-            return record
-    raise HalError(f"the keys are {reprlib.repr(list(record))}; {_FORMS}")
+    keys = [key for key in _KINDS if key in record]
+    if not keys:
+        raise HalError(f"the keys are {reprlib.repr(list(record))}; {_FORMS}")
+    if len(keys) > 1:
+        raise HalError(f'both "{keys[0]}" and "{keys[1]}" are given; {_FORMS}')
+    [key], value = keys, record[keys[0]]
+    if not isinstance(value, _KINDS[key]) or (value and is_chat(value) != (key == "messages")):
+        raise HalError(f'"{key}" is {reprlib.repr(value)}; {_FORMS}')
+    return record
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

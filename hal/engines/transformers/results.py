@@ -47,6 +47,7 @@ class Stats:
         finished: Prompts that are complete, or have failed.
         generated: Tokens produced.
         computed: Tokens run through the model, with prompts, drafts and recomputation.
+        cached: Tokens that the prefix cache had, and that were not run.
         drafted: Draft tokens proposed.
         accepted: Draft tokens that became output.
         preempted: Times that a sequence gave up its cache, to be recomputed.
@@ -60,3 +61,4 @@ class Stats:
     accepted: int = 0
     preempted: int = 0
     seconds: float = 0.0
+    cached: int = 0

@@ -1,166 +1,142 @@
 """Decide which tokens each step computes, and apply what it sampled.
 
-Sequences are served oldest first. When pages run out the youngest gives up its cache and waits, to
-be recomputed from its tokens. The pool holds any one sequence, so the oldest always advances.
+Requests are served oldest first. When memory runs out the youngest gives up its sequence and waits,
+to be computed again from what the pool still has. The pool holds any one request, so the oldest
+always advances.
 """
 
-import math
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import hal
 from hal.engines.transformers.drafts import NgramDrafter
-from hal.engines.transformers.pool import Lease, Pool
-from hal.engines.transformers.results import Finish, Stats
-from hal.engines.transformers.sampling import NO_TOKEN
-
-
-@dataclass
-class Request:
-    """One prompt, and what it has produced so far."""
-
-    index: int
-    tokens: list[int]  # The prompt, then the output.
-    max_length: int
-    end_tokens: frozenset[int]
-    stops: Callable[[list[int]], bool] | None = None  # Whether tokens end in a stop string.
-    logprobs: list[float] = field(default_factory=list)
-    past: int = 0
-    drafter: NgramDrafter | None = None
-    finish: Finish | None = None
-    error: str | None = None
-    prompt_length: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
-
-    @property
-    def prompt(self) -> list[int]:
-        """The tokens that were given."""
-        return self.tokens[: self.prompt_length]
-
-    @property
-    def done(self) -> bool:
-        """Whether there is nothing more to generate."""
-        return self.finish is not None
-
-    def append(self, token: int, logprob: float) -> None:
-        """Add a sampled token to the output, or fail if there is no good one."""
-        if not math.isfinite(logprob):
-            self.fail(
-                f"the model's logits for position {len(self.tokens)} are not finite; "
-                "the weights are damaged, or need a dtype of wider range"
-            )
-        elif token == NO_TOKEN:
-            self.fail(f"the generation config bans every token at position {len(self.tokens)}")
-        else:
-            self.tokens.append(token)
-            self.logprobs.append(logprob)
-            if token in self.end_tokens:
-                self.finish = "eos"
-            elif self.stops and self.stops(self.tokens):
-                self.finish = "stop"
-            elif len(self.tokens) == self.max_length:
-                self.finish = "length"
-
-    def fail(self, error: str) -> None:
-        """End the output where it is."""
-        self.error, self.finish = error, "error"
+from hal.engines.transformers.request import Request
+from hal.engines.transformers.results import Stats
+from hal.engines.transformers.runner import Row
 
 
 @dataclass(frozen=True)
-class Row:
+class Scheduled:
     """One request's share of a step."""
 
     request: Request
-    lease: Lease
-    tokens: list[int]  # Known tokens, then drafts.
-    drafts: int
-    samples: int  # How many of the last tokens need logits: none in the middle of a prefill.
+    row: Row  # its known tokens, then drafts
+    past: int
+    samples: int  # how many of the last tokens need logits: none in the middle of a prefill
 
 
 class Scheduler:
-    """Continuous batching under a budget of tokens per step."""
+    """Continuous batching within a pool's memory and its runtime's limits."""
 
-    def __init__(
-        self, requests: list[Request], pool: Pool, budget: int, drafts: int, stats: Stats
-    ) -> None:
+    def __init__(self, requests: list[Request], pool: hal.Pool, stats: Stats) -> None:
         self._waiting = deque(requests)
-        self._running: list[tuple[Request, Lease]] = []
-        self._pool = pool
-        self._budget = budget
-        self._drafts = drafts
-        self._stats = stats
+        self._running: list[tuple[Request, hal.Sequence]] = []
+        self._pool, self._limits, self._stats = pool, pool.runtime.limits, stats
+        self._full = False  # nobody can join until somebody has finished
 
-    def schedule(self) -> list[Row]:
-        """Return the next step's rows, with their pages in place; none once all are done."""
-        rows: list[Row] = []
-        left = self._budget
-        while left and (len(rows) < len(self._running) or self._admit()):
-            # Keep one token for each younger sequence, so that drafts never stall a decode.
-            younger = len(self._running) - len(rows) - 1
-            if row := self._row(*self._running[len(rows)], room=left - younger):
-                rows.append(row)
-                left -= len(row.tokens)
+    def schedule(self) -> list[Scheduled]:
+        """Return the next step, for which the pool has room; nothing once all are done."""
+        while self._can_admit() and self._admit():
+            pass
+        drafts = self._limits.drafts
+        while True:
+            step = self._step(drafts)
+            if self._pool.fits({x.row.sequence: x.past + len(x.row.tokens) for x in step}):
+                return step
+            if any(each.row.drafts for each in step):
+                drafts = 0  # A guess is not worth another request's cache.
             else:
                 self._preempt()
-        return rows
 
-    def commit(self, rows: list[Row], samples: list[tuple[int, float]]) -> None:
+    def commit(self, step: list[Scheduled], samples: list[tuple[int, float]]) -> None:
         """Apply a step's (token, log-probability) pairs, which come in row order."""
         start = 0
-        for row in rows:
-            self._advance(row, samples[start : start + row.samples])
-            start += row.samples
-            if row.request.done:
-                self._pool.release(row.lease)
-                row.request.drafter = None
-                self._stats.finished += 1
-            else:
-                self._pool.trim(row.lease, row.request.past)
+        for each in step:
+            self._advance(each, samples[start : start + each.samples])
+            start += each.samples
+        finished = [each for each in self._running if each[0].done]
         self._running = [each for each in self._running if not each[0].done]
+        for request, sequence in finished:
+            self._pool.release(sequence)
+            request.drafter = None
+            self._stats.finished += 1
+            self._full = False
+
+    def close(self) -> None:
+        """Release what an interrupted call still has."""
+        while self._running:
+            self._pool.release(self._running.pop()[1])
+
+    def _can_admit(self) -> bool:
+        if not self._waiting or self._full or len(self._running) == self._limits.rows:
+            return False
+        due = sum(len(request.tokens) - sequence.length for request, sequence in self._running)
+        return due < self._limits.tokens
 
     def _admit(self) -> bool:
-        if self._waiting and (
-            lease := self._pool.admit(len(self._waiting[0].tokens), self._budget)
-        ):
-            self._running.append((self._waiting.popleft(), lease))
-            return True
-        return False
+        """Start a request if its whole prompt would fit now, so that prefill is seldom wasted."""
+        request = self._waiting[0]
+        try:
+            sequence = self._pool.admit(request.tokens)
+        except hal.OutOfCache:
+            if not self._running:
+                raise
+            self._full = True
+            return False
+        together = [*self._running, (request, sequence)]
+        if self._running and not self._pool.fits({s: len(r.tokens) for r, s in together}):
+            self._pool.release(sequence)
+            self._full = True
+            return False
+        self._stats.cached += sequence.length
+        self._running.append((self._waiting.popleft(), sequence))
+        return True
 
     def _preempt(self) -> None:
-        request, lease = self._running.pop()
-        self._pool.release(lease)
-        request.past = 0
+        if len(self._running) == 1:
+            raise hal.OutOfCache("the pool cannot hold one sequence; give the engine more memory")
+        request, sequence = self._running.pop()
+        self._pool.release(sequence)
         self._waiting.appendleft(request)
         self._stats.preempted += 1
+        self._full = True
 
-    def _row(self, request: Request, lease: Lease, room: int) -> Row | None:
-        known = request.tokens[request.past : request.past + room]
-        end = request.past + len(known)
-        if not self._pool.grow(lease, end):
-            return None
-        if end < len(request.tokens):
-            return Row(request, lease, known, drafts=0, samples=0)
-        drafts: list[int] = []
-        if count := min(self._drafts, room - len(known), request.max_length - end - 1):
-            request.drafter = request.drafter or NgramDrafter()
-            drafts = request.drafter.propose(request.tokens, count)
-            if not self._pool.grow(lease, end + len(drafts)):
-                drafts = []  # A guess is not worth another sequence's cache.
-        return Row(request, lease, known + drafts, len(drafts), samples=1 + len(drafts))
+    def _step(self, drafts: int) -> list[Scheduled]:
+        step, left = [], self._limits.tokens
+        for index, (request, sequence) in enumerate(self._running):
+            # Keep one token for each younger request, so that drafts never stall a decode.
+            room = left - (len(self._running) - index - 1)
+            step.append(_share(request, sequence, room=room, most_drafts=drafts))
+            left -= len(step[-1].row.tokens)
+        return step
 
-    def _advance(self, row: Row, samples: list[tuple[int, float]]) -> None:
-        request, stats = row.request, self._stats
-        known = len(row.tokens) - row.drafts
-        request.past += known
-        stats.computed += len(row.tokens)
-        stats.drafted += row.drafts
-        for (token, logprob), draft in zip(samples, [*row.tokens[known:], None], strict=False):
+    def _advance(self, scheduled: Scheduled, samples: list[tuple[int, float]]) -> None:
+        request, row, stats = scheduled.request, scheduled.row, self._stats
+        drafts = row.tokens[len(row.tokens) - row.drafts :]
+        accepted = 0
+        for (token, logprob), draft in zip(samples, [*drafts, None]):
             request.append(token, logprob)
             if request.error is None:
                 stats.generated += 1
             if token != draft or request.done:
-                break  # The next step's shorter `past` withdraws the remaining drafts.
-            request.past += 1
-            stats.accepted += 1
+                break
+            accepted += 1
+        if accepted < row.drafts:
+            self._pool.withdraw(row.sequence, row.drafts - accepted)
+        stats.computed += len(row.tokens)
+        stats.drafted += row.drafts
+        stats.accepted += accepted
+
+
+def _share(request: Request, sequence: hal.Sequence, *, room: int, most_drafts: int) -> Scheduled:
+    past = sequence.length
+    known = request.tokens[past : past + room]
+    end = past + len(known)
+    if end < len(request.tokens):
+        return Scheduled(request, Row(sequence, known), past=past, samples=0)
+    drafts: list[int] = []
+    if count := min(most_drafts, room - len(known), request.max_length - end - 1):
+        request.drafter = request.drafter or NgramDrafter()
+        drafts = request.drafter.propose(request.tokens, count)
+    row = Row(sequence, known + drafts, drafts=len(drafts))
+    return Scheduled(request, row, past=past, samples=1 + len(drafts))

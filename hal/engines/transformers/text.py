@@ -4,6 +4,7 @@ from os.path import commonprefix
 from typing import Any
 
 _REPLY = "A reply that marks its place"
+_CONTEXT_TOKENS = 16  # of a prompt: more than can change how the next token reads
 
 
 def end_of_turn(tokenizer: Any) -> frozenset[int]:
@@ -35,3 +36,23 @@ def completion_text(tokenizer: Any, prompt: list[int], tokens: list[int]) -> str
     # The tokens changed how the prompt reads, as a stray byte does to the bytes before it.
     alone: str = tokenizer.decode(tokens, skip_special_tokens=True)
     return alone
+
+
+def settled_text(tokenizer: Any, prompt: list[int], tokens: list[int]) -> str:
+    """The start of an unfinished completion's text that no further token will change."""
+    # A character may be incomplete, and some tokenizers remove the space before punctuation.
+    text = completion_text(tokenizer, prompt[-_CONTEXT_TOKENS:], tokens).rstrip("\ufffd")
+    return text.rpartition(" ")[0] if tokenizer.clean_up_tokenization_spaces else text
+
+
+def ends_with_any(
+    tokenizer: Any, tokens: list[int], *, prompt_length: int, texts: list[str]
+) -> bool:
+    """Whether one of the texts is in what the last few generated tokens spell out."""
+    start = max(
+        prompt_length, len(tokens) - max(len(text.encode(errors="replace")) for text in texts)
+    )
+    before = tokens[max(0, start - _CONTEXT_TOKENS) : start]
+    lead, whole = tokenizer.decode([before, before + tokens[start:]])
+    added = whole[len(commonprefix([lead, whole])) :]  # noqa: RUF071 (text, not paths)
+    return any(text in added for text in texts)

@@ -1,0 +1,1 @@
+"""Scripts that measure hal. Run those with relative imports by `python -m`."""

@@ -1,0 +1,217 @@
+"""Time transformers' `generate` with and without `custom_generate=hal.engines.generate`.
+
+    python -m benchmarks.generate smollm2                       # on a CPU, with trained weights
+    python -m benchmarks.generate qwen3.5-4b nemotron-h-4b      # on a GPU, with random ones
+
+Both sides run the same loaded model, greedily, in turns. A time is that of a whole call, with its
+prefill. hal's first call is shown apart, since it compiles kernels and captures graphs.
+"""
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import random
+import statistics
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import hal
+import hal.engines
+
+from .serving.setups import MODELS
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHECKED_TOKENS = 8
+# With these, transformers runs compiled convolutions and recurrences in place of plain torch.
+KERNEL_PACKAGES = ("causal_conv1d", "mamba_ssm", "fla")
+# For --tiny, which tries this script without a GPU.
+TINY: dict[str, Any] = {
+    "vocab_size": 64,
+    "num_hidden_layers": 4,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+TINY_MIXERS: dict[str, dict[str, Any]] = {
+    "qwen3.5-4b": {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+    "nemotron-h-4b": {
+        "hybrid_override_pattern": "M-*-",
+        "mamba_num_heads": 2,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+    },
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    shortest: int
+    longest: int
+    new: int
+
+    def __str__(self) -> str:
+        lengths = f"{self.shortest} to " * (self.shortest < self.longest) + str(self.longest)
+        return f"{self.prompts} x {lengths} tokens, {self.new} new"
+
+    def inputs(self, vocabulary: int, device: torch.device) -> dict[str, Tensor]:
+        """Random tokens, padded on the left. The lengths are evenly spread."""
+        lengths = torch.linspace(self.longest, self.shortest, self.prompts).round()
+        mask = (torch.arange(self.longest) >= self.longest - lengths[:, None]).long()
+        ids = torch.tensor(random.Random(0).choices(range(vocabulary), k=mask.numel()))
+        return {
+            "input_ids": (ids.view_as(mask) * mask).to(device),
+            "attention_mask": mask.to(device),
+        }
+
+
+ON_A_CPU = [
+    Workload(1, 32, 32, new=64),
+    Workload(1, 2000, 2000, new=32),
+    Workload(16, 16, 256, new=32),
+]
+ON_A_GPU = [Workload(1, 64, 64, new=128), Workload(32, 32, 128, new=128)]
+WITH_TINY = [Workload(1, 5, 5, new=3), Workload(2, 2, 5, new=3)]
+
+
+def build(name: str, *, tiny: bool, device: torch.device, checkpoint: str) -> Any:
+    auto: Any = transformers.AutoModelForCausalLM
+    if name == "smollm2":
+        model = auto.from_pretrained(checkpoint, dtype=torch.float32).to(device)
+    else:
+        fields = MODELS[name].config | (TINY | TINY_MIXERS[name] if tiny else {})
+        torch.manual_seed(0)
+        with device:  # The weights are drawn there.
+            model = auto.from_config(
+                transformers.AutoConfig.for_model(**fields), dtype=torch.bfloat16
+            )
+    # No end token, so that every row generates as many tokens as it is asked for.
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    return model.eval()
+
+
+def baseline_kernels(model: Any) -> str:
+    found = [
+        f"{name} {'installed' if importlib.util.find_spec(name) else 'absent'}"
+        for name in KERNEL_PACKAGES
+    ]
+    attention = model.config._attn_implementation
+    return f"{attention} attention, no Hub kernels, no torch.compile; {', '.join(found)}"
+
+
+def error(model: Any, inputs: dict[str, Tensor], output: Any) -> float:
+    """The root mean square error of log-probabilities, against an uncached forward of each of the
+    first and the last row alone, on the tokens that were generated."""
+    logprobs, differences = torch.stack(output.logits, dim=1).log_softmax(-1), []
+    for row in sorted({0, len(logprobs) - 1}):
+        padding = int((inputs["attention_mask"][row] == 0).sum())
+        ids = output.sequences[row, padding:-1][None]
+        with torch.no_grad():
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=logprobs.shape[1]).logits
+        differences.append(logprobs[row] - logits[0].float().log_softmax(-1))
+    return float(torch.cat(differences).square().mean().sqrt())
+
+
+def compare(
+    model: Any, workload: Workload, *, driver: hal.Driver, repeats: int, clock: Callable[[], float]
+) -> dict[str, Any]:
+    inputs = workload.inputs(model.config.vocab_size, driver.device)
+    sides = {"hal": {"custom_generate": hal.engines.generate, "driver": driver}, "plain": {}}
+
+    def timed(side: str, new: int, **options: Any) -> tuple[float, Any]:
+        if driver.device.type != "cpu":
+            torch.accelerator.synchronize()
+        start = clock()
+        output = model.generate(**inputs, max_new_tokens=new, **sides[side], **options)
+        if driver.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return clock() - start, output
+
+    result: dict[str, Any] = {"workload": str(workload)}
+    for side in sides:  # This also warms it up.
+        checked = min(CHECKED_TOKENS, workload.new)
+        seconds, output = timed(side, checked, output_logits=True, return_dict_in_generate=True)
+        result[side] = {"first_call": seconds, "error": error(model, inputs, output), "seconds": []}
+    for _ in range(repeats):
+        for side in sides:
+            seconds, tokens = timed(side, workload.new)
+            assert tokens.shape == (workload.prompts, workload.longest + workload.new)
+            result[side]["seconds"].append(seconds)
+    plain, ours = (statistics.median(result[side]["seconds"]) for side in ("plain", "hal"))
+    result["speed_up"] = plain / ours
+    # The uncached forward rounds too, so the yardstick is how far plain `generate` is from it.
+    result["agrees"] = result["hal"]["error"] <= max(
+        1e-4, 3 * result["plain"]["error"], torch.finfo(model.dtype).eps
+    )
+    print(
+        f"  {workload}: plain {plain:.3f} s, hal {ours:.3f} s, {plain / ours:.2f} times as fast; "
+        f"hal's first call {result['hal']['first_call']:.1f} s; "
+        f"error {result['hal']['error']:.1e}, "
+        f"plain's {result['plain']['error']:.1e}{'' if result['agrees'] else ': WRONG'}",
+        flush=True,
+    )
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("models", nargs="+", choices=["smollm2", *TINY_MIXERS])
+    parser.add_argument("--checkpoint", default=SMOLLM2, help="a local copy of SmolLM2")
+    parser.add_argument("--driver")
+    parser.add_argument("--device")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="shrink the models and the workloads")
+    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; one thread")
+    parser.add_argument("--json", type=Path, help="write every time here")
+    args = parser.parse_args()
+    if args.cpu_time:
+        torch.set_num_threads(1)
+    clock = time.process_time if args.cpu_time else time.perf_counter
+    driver = hal.select(args.driver, device=args.device)
+    on_cpu = driver.device.type == "cpu"
+    place = f"{torch.get_num_threads()} threads" if on_cpu else torch.cuda.get_device_name()
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    print(f"{driver}, {place}, {versions}", flush=True)
+
+    workloads = WITH_TINY if args.tiny else ON_A_CPU if on_cpu else ON_A_GPU
+    report: dict[str, Any] = {"driver": str(driver), "device": place, "versions": versions}
+    good = True
+    for name in args.models:
+        model = build(name, tiny=args.tiny, device=driver.device, checkpoint=args.checkpoint)
+        report[name] = {"baseline": baseline_kernels(model), "results": []}
+        print(f"{name} in {model.dtype}. The baseline has {baseline_kernels(model)}", flush=True)
+        for workload in workloads:
+            try:
+                result = compare(model, workload, driver=driver, repeats=args.repeats, clock=clock)
+            except Exception:  # The other workloads may still run.
+                traceback.print_exc()
+                result = {"workload": str(workload), "agrees": False}
+            good &= result["agrees"]
+            report[name]["results"].append(result)
+            if args.json:
+                args.json.write_text(json.dumps(report, indent=1))
+        del model
+    return 0 if good else 1
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
