@@ -15,7 +15,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from hal_drivers.triton_kernels.common.program import Program
+from hal_drivers.triton_kernels.common.program import InterpretedProgram, Program
 
 import hal
 
@@ -83,7 +83,8 @@ def main() -> None:
     print(f"{driver}: {ROWS} rows of up to {args.context} tokens, in pages of {PAGE}")
     for name, bucket in ("plan", None), ("plan, bucket=", hal.Bucket(ROWS, ROWS, 1)):
         print(f"{name:20}", microseconds(partial(runtime.plan, batch, bucket=bucket)))
-    with mock.patch.object(Program, "__call__", lambda *_: None):
+    program = InterpretedProgram if driver.emulated else Program
+    with mock.patch.object(program, "__call__", lambda *_: None):
         step = runtime.plan(batch)
         step._dispatcher._host_checks = False  # as on an accelerator
         again = step._dispatcher._done.clear  # or a state layer would refuse its second run

@@ -93,8 +93,13 @@ class Dispatcher:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(name, kind, call, out, lse)
-        with self._lane:
+        in_use = self._lane.in_use  # `with self._lane` would add a twentieth to a call
+        if not in_use.acquire(False):
+            raise self._lane.busy()
+        try:
             return self._run(name, kind, call, out, lse)
+        finally:
+            in_use.release()
 
     def _run(self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool) -> Tensor:
         context = self.context
@@ -129,7 +134,8 @@ class Dispatcher:
         self, layer: Layer, layer_set: LayerSet, kind: type, call: Call, out: Tensor | None
     ) -> Form:
         spec, driver = layer.spec, self.context.driver
-        self._require_current()
+        if self.handle is NO_HANDLE:
+            raise HalError(RETIRED)
         if not (isinstance(spec, kind) and isinstance(call, spec.call_type)):
             raise HalError(wrong_kind(type(spec), kind, call))
         if self._closed and layer.group:
@@ -165,22 +171,17 @@ class Dispatcher:
         if layer_set.write and locations is not None and launches:
             values, scales = layer.spec.written(call)  # type: ignore[attr-defined]
             if values:
-                write = Write(values, scales, locations, dense=self._bucket is None)
-                layer_set.write.run(None, write, cache, workspace)
+                dense = self._bucket is None
+                layer_set.write.run(None, Write(values, scales, locations, dense), cache, workspace)
         if layer_set.second_scratch is not None and len(launches) == 2:
             # They share nothing that either writes, and one fills the processors that the other
             # leaves idle at its start and its end.
             long, short = launches
             written = None if stream is None else stream.record_event()
             _run(long, layer_set, call, cache, workspace)
+            second = self._lane.workspace_from(layer_set.second_scratch)
             with self._lane.aside(stream, written):
-                _run(
-                    short,
-                    layer_set,
-                    call,
-                    cache,
-                    self._lane.workspace_from(layer_set.second_scratch),
-                )
+                _run(short, layer_set, call, cache, second)
             return
         for launch in launches:
             _run(launch, layer_set, call, cache, workspace)

@@ -35,8 +35,10 @@ class Faults:
         cell.copy_(worst, non_blocking=True)
 
     def raise_any(self) -> None:
+        if not np.count_nonzero(self._values):
+            return
         values = self._values.copy()  # the device and other threads write them
-        if not np.count_nonzero(values):
+        if not values.any():  # another lane's `plan` has just reported it
             return
         at, column = (int(found[0]) for found in values.nonzero())
         past, slot = divmod(int(values[at, column]) - 1, 2**32)

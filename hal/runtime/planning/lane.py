@@ -30,9 +30,12 @@ class Lane:
     def __enter__(self) -> None:
         """For the length of a plan or a call."""
         if not self.in_use.acquire(blocking=False):
-            raise HalError(
-                f"another thread is using lane {self.number}: give each thread a lane of its own"
-            )
+            raise self.busy()
+
+    def busy(self) -> HalError:
+        return HalError(
+            f"another thread is using lane {self.number}: give each thread a lane of its own"
+        )
 
     def __exit__(self, *error: object) -> None:
         self.in_use.release()
