@@ -29,6 +29,11 @@ class FreeList:
         self._numbers[self.count : self.count + len(numbers)] = numbers[::-1]
         self.count += len(numbers)
 
+    def put_last(self, numbers: Array) -> None:
+        """To be taken only after all the others."""
+        self._numbers[: self.count + len(numbers)] = np.concatenate([numbers[::-1], self.numbers])
+        self.count += len(numbers)
+
     def take(self, count: int) -> Array:
         assert count <= self.count, "room is made before it is taken"
         self.count -= count

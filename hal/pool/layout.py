@@ -7,14 +7,17 @@ into *frames*, and a frame serves one group at a time, with the units that lie w
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from hal.cache import budget
 from hal.cache.budget import Alignment, most_units, round_up
 from hal.cache.groups import Group
 from hal.errors import HalError
 from hal.limits import Limits
+from hal.utils.fields import Array, spans
 
 Counts: TypeAlias = Mapping[Group, int]  # of units
 
@@ -22,6 +25,8 @@ GOOD_FILL = 0.98  # of a frame, by each group's units
 FEWEST_FRAMES = 32  # below this, a larger frame wastes more at the ends than it saves inside
 MOST_FRAMES = 2048  # frames that are smaller than needed for this change hands too often
 LARGE_FRAME = 64 << 20  # bytes, beyond which only a unit's size enlarges a frame
+SCRATCHES = 3  # equal buffers that copies pass through
+SCRATCH_SHARE, MOST_SCRATCH = 512, 16 << 20  # one part in so many of the budget for each; bytes
 SLOTS_PER_ROW = 4  # in a fixed split: its own, and cached states
 
 
@@ -53,6 +58,7 @@ class Layout:
     grids: Mapping[Group, Grid]
     frame: int = 0  # bytes
     frames: int = 0  # none where the split is fixed
+    scratch: int = 0  # bytes to allocate apart
 
     def fits(self, counts: Counts) -> bool:
         """Whether so many units of each group can be in memory together."""
@@ -84,6 +90,15 @@ class Layout:
         """Of a frame, or of each in an int64 array."""
         return -(-frames * self.frame // self.grids[group].stride)
 
+    def overlapping(self, group: Group, units: Array, other: Group) -> Array:
+        """The units of another group that have bytes in common with these."""
+        if other is group or not self.frames:
+            return units if other is group else units[:0]
+        size, theirs = self.grids[group].stride, self.grids[other]
+        starts = units.astype(np.int64) * size
+        first, last = starts // theirs.stride, -(-(starts + size) // theirs.stride)
+        return spans(first, last.clip(max=theirs.count) - first)
+
     def frame_of(self, group: Group, units: Any) -> Any:
         """For an int64 array. A group's own units give `frames`."""
         return units * self.grids[group].stride // self.frame
@@ -97,38 +112,53 @@ def lay_out(
     num_slots: int | None = None,
 ) -> Layout:
     """`contiguous` drivers get a fixed split, with `num_slots` slots."""
-    if not groups:
-        raise HalError("a pool needs a layer with a cache, and these layers have none")
-    paged = [group for group in groups.values() if group.paged]
-    if num_slots is not None and not (contiguous and len(paged) < len(groups)):
+    if num_slots is not None and (not contiguous or all(g.paged for g in groups.values())):
         raise HalError(
             "num_slots is for a model with states on a driver whose split is fixed; "
             "here memory goes where it is needed"
         )
-    if contiguous or len(groups) == len(paged) == 1:  # a lone group has nobody to trade with
-        return _split(groups, limits, memory, num_slots)
-    return _framed(list(groups.values()), memory)
+    if (layout := _lay_out(groups, limits, memory, contiguous, num_slots)) is None:
+        counts = {group: 1 if group.paged else num_slots or 1 for group in groups.values()}
+        least = least_memory(groups, limits, counts, contiguous, num_slots)
+        each = " and ".join(f"{n} {g.unit}{'s' * (n > 1)} of {g.name!r}" for g, n in counts.items())
+        raise HalError(f"memory is {memory} bytes, and the least is about {least}, for {each}")
+    return layout
 
 
 def least_memory(
-    groups: Mapping[str, Group], limits: Limits, counts: Counts, contiguous: bool
+    groups: Mapping[str, Group],
+    limits: Limits,
+    counts: Counts,
+    contiguous: bool,
+    num_slots: int | None = None,
 ) -> int:
     """A budget that holds so many units, within about 1% of the least."""
     memory = needed = sum(unit_bytes(group) * max(count, 1) for group, count in counts.items())
     while memory < 2**63:
-        try:
-            if lay_out(groups, limits, memory, contiguous).fits(counts):
-                return memory
-        except TooSmall:
-            pass
+        layout = _lay_out(groups, limits, memory, contiguous, num_slots)
+        if layout is not None and layout.fits(counts):
+            return memory
         memory += memory // 100 + 256
-    raise HalError(
-        f"no pool holds these {needed} bytes: a group would pass its most pages or slots"
-    )
+    raise HalError(f"no pool holds these {needed} bytes: a group would have too many units")
 
 
-class TooSmall(HalError):
-    """The budget does not hold a unit of each group."""
+def _lay_out(
+    groups: Mapping[str, Group],
+    limits: Limits,
+    memory: int,
+    contiguous: bool,
+    num_slots: int | None,
+) -> Layout | None:
+    """None if the budget does not hold a unit of each group."""
+    if not groups:
+        raise HalError("a pool needs a layer with a cache, and these layers have none")
+    scratch = SCRATCHES * (min(memory // SCRATCH_SHARE, MOST_SCRATCH) // 256 * 256)
+    [first, *others] = groups.values()
+    if contiguous or (first.paged and not others):  # a lone group has nobody to trade with
+        layout = _split(groups, limits, memory - scratch, num_slots)
+    else:
+        layout = _framed([first, *others], memory - scratch)
+    return layout and replace(layout, memory=memory, scratch=scratch)
 
 
 def unit_bytes(group: Group) -> int:
@@ -137,7 +167,7 @@ def unit_bytes(group: Group) -> int:
 
 def _split(
     groups: Mapping[str, Group], limits: Limits, memory: int, num_slots: int | None
-) -> Layout:
+) -> Layout | None:
     """Each part is one contiguous tensor, as when `Driver.open` allocates."""
     unaligned = Alignment(whole=1, part=1)
     states = [group for group in groups.values() if not group.paged]
@@ -151,8 +181,8 @@ def _split(
         num_slots = max(num_slots, 1)
     try:
         counts = budget.count_units(groups, limits, None, num_slots, memory, unaligned)
-    except HalError as error:
-        raise TooSmall(str(error)) from None
+    except HalError:
+        return None
     whole = budget.lay_out(groups, counts, unaligned)
     grids = {}
     for name, group in groups.items():
@@ -165,7 +195,7 @@ def _split(
     return Layout(memory, whole.allocation, whole.align, grids)
 
 
-def _framed(groups: list[Group], memory: int) -> Layout:
+def _framed(groups: list[Group], memory: int) -> Layout | None:
     parts = [part for group in groups for layer in group.owners for part in layer.parts.values()]
     align = math.lcm(*(part.align for part in parts), *(part.dtype.itemsize for part in parts))
     offsets, sizes = {}, {}
@@ -192,11 +222,7 @@ def _framed(groups: list[Group], memory: int) -> Layout:
             per_frame=per_frame,
         )
     layout = Layout(memory, usable + align, align, grids, frame, frames)
-    if not layout.fits(dict.fromkeys(groups, 1)):
-        least = (len(groups) - 1) * frame + grids[last].stride + align
-        each = ", ".join(f"a {group.unit} in {group.name!r}" for group in groups)
-        raise TooSmall(f"memory is {memory} bytes, and the least is about {least}, for {each}")
-    return layout
+    return layout if layout.fits(dict.fromkeys(groups, 1)) else None
 
 
 def _side_by_side(group: Group) -> tuple[dict[tuple[str, str], int], int]:

@@ -223,6 +223,8 @@ class Pool:
     def _bound(self) -> Manager:
         if self.runtime.regions() != self._regions:
             raise HalError("the pool's runtime has been bound to other caches: make a new pool")
+        if failure := self._storage.failure:
+            raise HalError(f"one of the pool's copies ended in {failure}: make a new pool")
         return self._manager
 
 

@@ -3,9 +3,10 @@
 Pages and slots are only bytes here, so a driver may lay them out as it likes. The host never waits.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -17,29 +18,47 @@ from hal.errors import HalError
 from hal.ops.base import Cache, Part
 from hal.plugins.driver import Driver
 from hal.pool.allocator import Chunks
-from hal.pool.layout import Layout, Place
+from hal.pool.layout import SCRATCHES, Layout, Place
 from hal.pool.store import Copier
-from hal.utils.fields import Array
+from hal.utils.fields import Array, largest
 
-STAGED = 32 << 20  # bytes that a copy gathers at a time, or one unit if that is more
-LARGE = 1 << 20  # bytes, from which a plane is copied unit by unit, with nothing gathered
+LARGE = 1 << 20  # bytes, from which a copy is worth a launch of its own
 WORDS = torch.int64, torch.int32, torch.int16, torch.uint8
+
+Run: TypeAlias = tuple[Tensor, Tensor]  # as many bytes on the device and on the host
 
 
 class Storage(Copier):
+    """All of the pool's work follows all of its earlier work, on whichever streams. The exception
+    is a copy to the host, which is waited for only when the units that it reads are used again."""
+
     def __init__(self, layout: Layout, host: Chunks, driver: Driver) -> None:
         self._layout, self._driver, self._chunk = layout, driver, host.size
+        buffer = allocate_bytes(layout.allocation, driver, "caches")
+        scratch = allocate_bytes(layout.scratch, driver, "caches")
         self._slabs = _allocate_host(host, driver)
         self._slab_starts = np.cumsum([0, *host.slabs])  # in chunks
-        buffer = allocate_bytes(layout.allocation, driver, "caches")
         with torch.inference_mode(False):
             self._buffer = buffer[-buffer.data_ptr() % layout.align :]
             self._planes = {group: list(self._cut_planes(group)) for group in layout.grids}
-        self._marks: dict[torch.Stream, torch.Event] = {}  # the end of our work on each stream
-        self._aside = None
+            # Units pass through these: inside the device, and on their way to or from the host.
+            self._moving, self._gathered, self._staged = scratch.view(
+                SCRATCHES, layout.scratch // SCRATCHES
+            )
+        self.failure: str | None = None  # why a copy was left unfinished
+
+        self._marks: dict[torch.Stream, torch.Event] = {}  # what later work waits for
+        self._aside = None  # the stream of the copies to and from the host
         if host.count and driver.device.type == "cuda":
             self._aside = torch.Stream(driver.device)
             buffer.record_stream(self._aside)  # in case the pool is dropped during a copy
+            scratch.record_stream(self._aside)
+        self._offloads: dict[int, torch.Event] = {}  # that nothing waits for yet, by their numbers
+        self._numbers = itertools.count(1)
+        self._last_read = {  # by unit, the number of the last offload of any of its bytes
+            group: np.zeros(grid.count if host.count else 0, np.int64)
+            for group, grid in layout.grids.items()
+        }
         self.mark(driver.stream())
 
     def caches(self) -> dict[str, Cache]:
@@ -68,81 +87,122 @@ class Storage(Copier):
                     stream.wait_event(event)
         return stream
 
+    def claim(self, group: Group, units: Array) -> None:
+        if self._offloads and self._aside is not None:
+            last = largest(self._last_read[group].take(units))
+            if last in self._offloads:
+                self._marks[self._aside] = self._offloads[last]
+                self._offloads = {n: event for n, event in self._offloads.items() if n > last}
+
     def copy(self, group: Group, sources: Array, targets: Array) -> None:
-        with self.in_order():
+        with self._copying(), self.in_order():
             pairs = None
             for plane in self._planes[group]:
                 size = plane[0].nbytes
-                if size >= LARGE or len(sources) == 1:
+                if len(sources) == 1 or size >= LARGE or size > len(self._moving):
                     for source, target in zip(sources.tolist(), targets.tolist()):
                         plane[target].copy_(plane[source])
                     continue
                 pairs = self._upload(np.stack([sources, targets])) if pairs is None else pairs
-                for some in pairs.split(max(1, STAGED // size), dim=1):
-                    plane.index_copy_(0, some[1], plane.index_select(0, some[0]))
+                for some in pairs.split(len(self._moving) // size, dim=1):
+                    words = _rows_like(plane, some.shape[1], self._moving)
+                    plane.index_copy_(0, some[1], torch.index_select(plane, 0, some[0], out=words))
 
     def offload(self, group: Group, units: Array, chunks: Array) -> None:
-        with self.in_order(aside=True):
-            for index, staged, some in self._batches(group, units, chunks):
-                for plane, columns in () if index is None else self._columns(group, staged):
-                    columns.copy_(plane[index].view(torch.uint8))
-                for on_device, on_host in self._runs(staged, some):
+        with self._copying(), self._aside or nullcontext():
+            stream = self.catch_up()
+            if self._goes_directly(group, chunks):
+                for on_device, on_host in self._direct_runs(group, units, chunks):
                     on_host.copy_(on_device, non_blocking=True)
+            else:
+                for index, staged, some in self._batches(units, chunks):
+                    for plane, words, columns in self._columns(group, staged):
+                        torch.index_select(plane, 0, index, out=words)
+                        columns.copy_(words.view(torch.uint8))
+                    for on_device, on_host in self._runs(staged.view(-1), some.ravel()):
+                        on_host.copy_(on_device, non_blocking=True)
+            if self._aside is None:
+                self.mark(stream)
+            else:
+                self._note_offload(group, units, self._aside.record_event())
 
     def load(self, group: Group, units: Array, chunks: Array) -> None:
-        with self.in_order(aside=True):
-            for index, staged, some in self._batches(group, units, chunks):
-                for on_device, on_host in self._runs(staged, some):
+        with self._copying(), self._aside or nullcontext(), self.in_order():
+            self._offloads.clear()  # they come before this, which all will wait for
+            if self._goes_directly(group, chunks):
+                for on_device, on_host in self._direct_runs(group, units, chunks):
                     on_device.copy_(on_host, non_blocking=True)
-                for plane, columns in () if index is None else self._columns(group, staged):
-                    words = plane.new_empty(len(staged), plane.shape[1])
+                return
+            for index, staged, some in self._batches(units, chunks):
+                for on_device, on_host in self._runs(staged.view(-1), some.ravel()):
+                    on_device.copy_(on_host, non_blocking=True)
+                for plane, words, columns in self._columns(group, staged):
                     words.view(torch.uint8).copy_(columns)
-                    plane[index] = words
+                    plane.index_copy_(0, index, words)
 
     @contextmanager
-    def in_order(self, aside: bool = False) -> Iterator[None]:
-        """Work that follows all of the pool's so far, on the current stream or beside it."""
-        with self._aside if aside and self._aside is not None else nullcontext():
-            stream = self.catch_up()
-            try:
-                yield
-            finally:
-                self.mark(stream)
+    def in_order(self) -> Iterator[None]:
+        """For work on the current stream."""
+        stream = self.catch_up()
+        try:
+            yield
+        finally:
+            self.mark(stream)
 
-    def _batches(
-        self, group: Group, units: Array, chunks: Array
-    ) -> Iterator[tuple[Tensor | None, Tensor, Array]]:
-        """Some units' numbers, bytes on the device to pass them through, and their chunks.
+    @contextmanager
+    def _copying(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:  # the books already say that the bytes have arrived
+            self.failure = type(error).__name__
+            raise
 
-        A large unit in one piece needs no such bytes. It comes itself, without a number.
-        """
-        plane, *others = self._planes[group]
-        if not others and plane[0].nbytes >= LARGE:
-            for unit, some in zip(units.tolist(), chunks):
-                yield None, plane[unit].view(torch.uint8), some
-            return
+    def _note_offload(self, group: Group, units: Array, done: torch.Event) -> None:
+        number = next(self._numbers)
+        self._offloads[number] = done
+        for other, last_read in self._last_read.items():
+            last_read[self._layout.overlapping(group, units, other)] = number
+
+    def _goes_directly(self, group: Group, chunks: Array) -> bool:
+        """Unit by unit, and not in batches through the scratch."""
+        size: int = chunks.shape[1] * self._chunk
+        return size >= LARGE * len(self._planes[group]) or size > len(self._staged)
+
+    def _direct_runs(self, group: Group, units: Array, chunks: Array) -> Iterator[Run]:
+        for unit, own in zip(units.tolist(), chunks):
+            start = 0
+            for plane in self._planes[group]:
+                first, skipped = divmod(start, self._chunk)
+                start += plane[unit].nbytes
+                needed = own[first : -(-start // self._chunk)]
+                yield from self._runs(plane[unit].view(torch.uint8), needed, skipped)
+
+    def _batches(self, units: Array, chunks: Array) -> Iterator[tuple[Tensor, Tensor, Array]]:
+        """Some units' numbers on the device, scratch with a row for each, and their chunks."""
         width = chunks.shape[1] * self._chunk
-        step, numbers = max(1, STAGED // width), self._upload(units)
+        step, numbers = len(self._staged) // width, self._upload(units)
         for start in range(0, len(units), step):
             some = chunks[start : start + step]
-            yield numbers[start : start + step], self._buffer.new_empty(len(some), width), some
+            staged = self._staged[: len(some) * width].view(len(some), width)
+            yield numbers[start : start + step], staged, some
 
-    def _runs(self, staged: Tensor, chunks: Array) -> Iterator[tuple[Tensor, Tensor]]:
-        """The bytes on the device and on the host, for each run of consecutive chunks."""
-        chunks, size = chunks.ravel(), self._chunk
-        slabs = np.searchsorted(self._slab_starts, chunks, "right") - 1
-        breaks = np.flatnonzero((np.diff(chunks) != 1) | (np.diff(slabs) != 0)) + 1
-        for first, last in pairwise([0, *breaks.tolist(), len(chunks)]):
-            on_device = staged.view(-1)[first * size : last * size]
-            at = int(chunks[first] - self._slab_starts[slabs[first]]) * size
-            yield on_device, self._slabs[slabs[first]][at : at + len(on_device)]
-
-    def _columns(self, group: Group, staged: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _columns(self, group: Group, staged: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each plane, scratch for a batch's rows of it, and the same bytes' place in `staged`."""
         start = 0
         for plane in self._planes[group]:
-            size = plane[0].nbytes
-            yield plane, staged[:, start : start + size]
-            start += size
+            end = start + plane[0].nbytes
+            yield plane, _rows_like(plane, len(staged), self._gathered), staged[:, start:end]
+            start = end
+
+    def _runs(self, flat: Tensor, chunks: Array, skipped: int = 0) -> Iterator[Run]:
+        """Pairs bytes of the device with these chunks, from `skipped` bytes into the first."""
+        size, slabs = self._chunk, np.searchsorted(self._slab_starts, chunks, "right") - 1
+        breaks = np.flatnonzero((np.diff(chunks) != 1) | (np.diff(slabs) != 0)) + 1
+        for first, last in itertools.pairwise([0, *breaks.tolist(), len(chunks)]):
+            on_device = flat[max(0, first * size - skipped) : last * size - skipped]
+            at = int(chunks[first] - self._slab_starts[slabs[first]]) * size
+            at += 0 if first else skipped
+            yield on_device, self._slabs[slabs[first]][at : at + len(on_device)]
 
     def _cut_planes(self, group: Group) -> Iterator[Tensor]:
         """Tensors [units, words] that between them hold all of each unit."""
@@ -165,6 +225,10 @@ class Storage(Copier):
         """torch reuses the pinned memory only after the copy."""
         found, device = torch.from_numpy(numbers.astype(np.int64)), self._driver.device
         return found if device.type == "cpu" else found.pin_memory().to(device, non_blocking=True)
+
+
+def _rows_like(plane: Tensor, count: int, scratch: Tensor) -> Tensor:
+    return scratch[: count * plane[0].nbytes].view(plane.dtype).view(count, -1)
 
 
 def _allocate_host(host: Chunks, driver: Driver) -> list[Tensor]:

@@ -33,6 +33,9 @@ class Use(IntEnum):
 class Copier:
     """Moves the bytes. This one has none, which is enough to study the bookkeeping."""
 
+    def claim(self, group: Group, units: Array) -> None:
+        """These units of the device are about to be written."""
+
     def copy(self, group: Group, sources: Array, targets: Array) -> None:
         """From some units of the device to others."""
 
@@ -138,12 +141,16 @@ class Store:
             gone = _drop_holder(here, some, times)
             if not len(gone):
                 continue
+            nowhere = gone[there.take(gone) == 0]
+            register.unused.put(nowhere)
             if use.on_host:
                 self.host.free.put(register.chunks[gone].ravel())
-            else:
+                continue
+            self.resident[group] -= len(gone)
+            if len(nowhere) == len(gone):
                 self.frames.free[group].put(register.unit.take(gone))
-                self.resident[group] -= len(gone)
-            register.unused.put(gone[there.take(gone) == 0])
+            else:  # their copy to the host may not be over
+                self.frames.free[group].put_last(register.unit.take(gone))
 
     def drop_repeated(self, group: Group, ids: Array) -> None:
         """For several running sequences at once, which may have ids in common."""
@@ -157,12 +164,14 @@ class Store:
         register = self.registers[move.group]
         ids = register.id_at[move.sources]
         register.unit[ids], register.id_at[move.targets] = move.targets, ids
+        self._copier.claim(move.group, move.targets)
         self._copier.copy(*move)
 
     def _place(self, group: Group, ids: Array) -> None:
         register, units = self.registers[group], self.frames.free[group].take(len(ids))
         register.unit[ids], register.id_at[units] = units, ids
         self.resident[group] += len(ids)
+        self._copier.claim(group, units)
 
     def _holders(self, group: Group, use: Use) -> Array:
         register = self.registers[group]

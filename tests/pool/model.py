@@ -156,14 +156,14 @@ class Model:
         """All bits set is NaN in every float type."""
         store, storage = self.pool._manager.store, self.pool._storage
         frames = store.frames
-        with storage.in_order():
-            for group, planes in storage._planes.items():
-                unowned = np.flatnonzero(frames.owners < 0)
-                units = frames.free[group].numbers
-                if len(unowned):
-                    units = np.concatenate([units, frames.units(group, unowned)])
+        for group, planes in storage._planes.items():
+            units, unowned = frames.free[group].numbers, np.flatnonzero(frames.owners < 0)
+            if len(unowned):
+                units = np.concatenate([units, frames.units(group, unowned)])
+            storage.claim(group, units)
+            with storage.in_order():
                 index = storage._upload(units)
-                for plane in planes:
+                for plane in planes if len(units) else ():
                     plane.index_fill_(0, index, 255 if plane.dtype == torch.uint8 else -1)
         if self.device.type == "cpu":
             starts = np.cumsum([0, *store.host.slabs])

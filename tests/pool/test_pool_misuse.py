@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -157,6 +158,16 @@ def test_a_pool_whose_runtime_was_bound_again_refuses():
     hal.Pool(model.runtime, "1MiB")
     with pytest.raises(hal.HalError, match="bound to other caches"):
         model.pool.plan([(sequence, PROMPT)])
+
+
+def test_a_pool_whose_copy_was_interrupted_refuses(monkeypatch):
+    model = opened()
+    model.serve(PROMPT)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.Tensor, "copy_", mock.Mock(side_effect=KeyboardInterrupt))
+        model.pool.admit(PROMPT)
+    with pytest.raises(hal.HalError, match="ended in KeyboardInterrupt"):
+        model.pool.admit(PROMPT)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -26,10 +27,9 @@ class Traffic:
         self.random = random.Random(seed)
         self.running, self.suspended, self.history = [], [], []
         self.done = Counter()
-        on_gpu = model.device.type == "cuda"
-        self.streams = [
-            torch.Stream(model.device) if on_gpu else contextlib.nullcontext() for _ in range(2)
-        ]
+        self.streams = [contextlib.nullcontext] * 2  # each makes a context
+        if model.device.type == "cuda":
+            self.streams = [partial(torch.cuda.stream, torch.cuda.Stream()) for _ in range(2)]
 
     def play(self, moves):
         weights = {
@@ -48,7 +48,7 @@ class Traffic:
             [move] = self.random.choices(list(weights), list(weights.values()))
             before = [(x.sequence.length, x.sequence.status) for x in self.running + self.suspended]
             try:
-                with self.random.choice(self.streams):
+                with self.random.choice(self.streams)():
                     self.done[move.__name__] += move() is not False
             except hal.OutOfCache:
                 self.done["out of cache"] += 1
@@ -115,10 +115,10 @@ class Traffic:
         """Both steps are open at once, and may have sequences in common."""
         if not self.running:
             return False
-        with self.streams[0]:
+        with self.streams[0]():
             first, first_rows = self.plan(self.some(), lane=0)
         planned = [(self.streams[0], first, first_rows, {})]
-        with contextlib.suppress(hal.OutOfCache), self.streams[1]:
+        with contextlib.suppress(hal.OutOfCache), self.streams[1]():
             planned.append((self.streams[1], *self.plan(self.some(), lane=1, after=first), {}))
         for name in self.model.layers:
             if self.random.random() < 0.3:
@@ -126,7 +126,7 @@ class Traffic:
                     self.admit()
             self.model.poison_free_memory()
             for stream, step, rows, outputs in planned:
-                with stream:
+                with stream():
                     outputs[name] = self.model.call(step, name, self.model.inputs(name, rows))
         for _, _, rows, outputs in planned:
             self.model.record(rows, outputs)
@@ -222,8 +222,9 @@ def test_a_hybrid_with_windows(driver, seed):
 
 
 @pytest.mark.gpu
-def test_a_hybrid_of_real_sizes(driver):
-    """Its slots are large enough to be copied one by one."""
+def test_a_hybrid_of_real_sizes(driver, monkeypatch):
+    """Its slots are copied one by one, and its pages in batches."""
+    monkeypatch.setattr("hal.pool.layout.SCRATCH_SHARE", 64)
     wide = {"mamba2": Mamba(hal.Mamba2(heads=32, head_dim=64, state_size=128, groups=1))}
     layers = wide | {"attention": MODEL_SIZED["attention"]}
     model = Model(driver, layers, memory=[100] * 4, host_memory="12MiB", dtype=torch.bfloat16)
@@ -266,13 +267,16 @@ def test_every_kind_of_cache(name, host_memory, seed):
         assert done["step"] and stats.hit_tokens and stats.evictions
 
 
-@pytest.mark.parametrize("large, staged", [(1024, 1 << 20), (1 << 20, 20_000)])
-def test_copies_unit_by_unit_and_in_batches(large, staged, monkeypatch):
-    monkeypatch.setattr("hal.pool.storage.LARGE", large)
-    monkeypatch.setattr("hal.pool.storage.STAGED", staged)
-    model = Model(hal.select("cpu"), HYBRID, memory=[100, 100, 60], host_memory=333_333)
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_copies_in_batches(contiguous, monkeypatch):
+    """Pools as small as the others here have too little scratch for any."""
+    driver = hal.select("cpu")
+    monkeypatch.setattr("hal.pool.layout.SCRATCH_SHARE", 16)
+    monkeypatch.setattr(type(driver), "contiguous_parts", contiguous)
+    model = Model(driver, HYBRID, memory=[100, 100, 60], host_memory=333_333)
+    assert len(model.pool._storage._staged) > 2 * 16 * 512
     done, stats = play(model, seed=0, moves=150)
-    assert done["resume"] and stats.moved
+    assert done["resume"] and (stats.moved or contiguous)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

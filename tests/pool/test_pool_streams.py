@@ -12,7 +12,7 @@ from hal.pool.storage import Storage
 from .model import HYBRID, Model
 from .test_pool_property import SEEDS, Traffic
 
-STREAMS, GRAIN = 4, 256
+STREAMS, ASIDE, GRAIN = 4, 3, 256
 
 
 class Stream:
@@ -50,7 +50,6 @@ class Watch:
         self.model, self.stack, self.batches = model, stack, {}
         [(self.start, size)] = model.runtime.regions()
         self.read, self.written = np.zeros((2, size // GRAIN + 1, STREAMS), int)
-        self.hosts = set()  # the streams that have used the host's memory
         plan, call = model.runtime.plan, model.call
 
         def planned(batch, **options):
@@ -72,20 +71,13 @@ class Watch:
 
     def copying(self, original, accesses):
         def copy(storage, group, *arguments):
-            mark = storage.mark
-
-            def marked(stream):  # which ends a copy, on its stream
-                stream.tick()
+            stream = self.stack[-1] if len(accesses) == 2 else storage._aside
+            stream.tick()
+            original(storage, group, *arguments)
+            with stream:
                 for units, writes in zip(arguments, accesses):
                     for layer in group.owners:
                         self.note(layer.name, units, writes)
-                if len(accesses) == 1:
-                    self.hosts.add(stream.number)
-                mark(stream)
-
-            storage.mark = marked
-            original(storage, group, *arguments)
-            del storage.mark
 
         return copy
 
@@ -115,17 +107,32 @@ class Watch:
                 times[where, stream.number] = stream.clock[stream.number]
 
 
-def play(monkeypatch, seed):
+def opened(monkeypatch, memory):
     stack, driver = [], hal.select("cpu")
-    default, first, second, aside = (Stream(number, stack) for number in range(STREAMS))
-    stack.append(default)
+    streams = [Stream(number, stack) for number in range(STREAMS)]
+    stack.append(streams[0])
     monkeypatch.setattr(driver, "stream", lambda: stack[-1])
-    model = Model(driver, HYBRID, memory=[100, 100, 60], host_memory="400KiB")
-    model.pool._storage._aside = aside
-    watch, traffic = Watch(model, stack, monkeypatch), Traffic(model, seed, longest=90)
-    traffic.streams = [first, second]
+    model = Model(driver, HYBRID, memory=memory, host_memory="400KiB")
+    model.pool._storage._aside = streams[ASIDE]
+    Watch(model, stack, monkeypatch)
+    return model, streams
+
+
+def play(monkeypatch, seed):
+    model, streams = opened(monkeypatch, memory=[100, 100, 60])
+    traffic = Traffic(model, seed, longest=90)
+    traffic.streams = [lambda: streams[1], lambda: streams[2]]
     traffic.play(200)
-    assert watch.hosts == {aside.number}
+    assert streams[ASIDE].clock[ASIDE]
+
+
+def test_a_step_does_not_wait_for_a_copy_of_memory_that_it_leaves_alone(monkeypatch):
+    model, streams = opened(monkeypatch, memory="1MiB")
+    leaving, staying = model.admit([1] * 100), model.admit([2] * 14)
+    model.step([(leaving, leaving.waiting), (staying, staying.waiting)])
+    model.pool.suspend(leaving.sequence)
+    model.step([(staying, [3] * 4)])  # which takes new pages
+    assert streams[ASIDE].clock[ASIDE] and not streams[0].clock[ASIDE]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -133,7 +140,8 @@ def test_streams_wait_for_each_other(monkeypatch, seed):
     play(monkeypatch, seed)
 
 
-def test_the_clocks_see_a_pool_that_does_not_wait(monkeypatch):
-    monkeypatch.setattr(Storage, "catch_up", lambda storage: storage._driver.stream())
+@pytest.mark.parametrize("left_out", ["mark", "claim"])
+def test_the_clocks_see_a_pool_that_does_not_wait(monkeypatch, left_out):
+    monkeypatch.setattr(Storage, left_out, lambda *arguments: None)
     with pytest.raises(AssertionError, match="a race"):
         play(monkeypatch, seed=0)
