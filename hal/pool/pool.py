@@ -9,7 +9,7 @@ from torch import Tensor
 from hal.batch import Batch
 from hal.cache.budget import parse_bytes
 from hal.cache.envelope import Only, length_of
-from hal.errors import HalError, require_int
+from hal.errors import HalError, require_int, require_names
 from hal.limits import Bucket, check_bucket
 from hal.plugins.driver import free_host_memory
 from hal.pool import handover
@@ -112,6 +112,7 @@ class Pool:
         lane: int = 0,
         bucket: Bucket | None = None,
         after: Step | None = None,
+        groups: Iterable[str] | None = None,
         check: bool = True,
     ) -> Step:
         """Find memory for the rows, advance their lengths, and plan them as `Runtime.plan` does.
@@ -120,6 +121,11 @@ class Pool:
         many of its last tokens may be withdrawn. An id that the host does not know yet is None.
         Every layer with a cache must run on the step before its sequences are used again.
         """
+        if groups is not None and set(require_names("groups", groups)) != set(self.runtime.groups):
+            raise HalError(
+                f"groups is {groups!r:.80}, and a pool's step must run every cache group, as a "
+                "sequence has one length for all"
+            )
         if bucket is not None:
             check_bucket(bucket, self.runtime.limits)
 

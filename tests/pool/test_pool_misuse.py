@@ -48,6 +48,7 @@ MISTAKES = {
     "token id of row 0 is -1": lambda m, s: m.pool.plan([(s, [-1])]),
     "token id of row 0 is 2147483648": lambda m, s: m.pool.plan([(s, [2**31])]),
     "must be on the host": lambda m, s: m.pool.plan([(s, torch.ones(1, device="meta").long())]),
+    "every cache group": lambda m, s: m.pool.plan([(s, [1])], groups=["full"]),
     "lane is 2": lambda m, s: m.pool.plan([(s, [1])], lane=2),
     "after must be a step": lambda m, s: m.pool.plan([(s, [1] * 30)], after=1),
     "bucket.tokens is 8": lambda m, s: m.pool.plan([(s, [1] * 30)], bucket=hal.Bucket(1, 8, 8)),
