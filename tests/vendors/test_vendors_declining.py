@@ -142,7 +142,7 @@ def test_a_build_that_differs_is_declined(schema, implementation, reason, monkey
 
 def test_a_slow_preparation_is_announced(monkeypatch, caplog):
     told = threading.Event()
-    monkeypatch.setattr(trial, "PATIENCE", 0.01)
+    monkeypatch.setattr(trial, "QUIET_SECONDS", 0.01)
     monkeypatch.setattr(logging.getLogger(trial.__name__), "filters", [lambda _: not told.set()])
     with leading("trtllm") as driver:
         from flashinfer import prefill
