@@ -30,8 +30,15 @@ import hal
 BF16 = torch.bfloat16
 TILE_FIELDS = ("pairs", "chunk", "block", "run", "warps", "stages", "descriptors", "registers")
 PATH_FIELDS = (
-    *("short", "single", "latent", "quantised", "selective", "per_channel"),
-    *("wide", "precision", "gated"),
+    "short",
+    "single",
+    "latent",
+    "quantised",
+    "selective",
+    "per_channel",
+    "wide",
+    "precision",
+    "gated",
 )
 Case = tuple[hal.Spec, torch.dtype, int]  # with its drafts
 Job = tuple[Any, ...]

@@ -125,7 +125,10 @@ class AscendAttention(_Paged[hal.Attention]):
     def run(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
         k, v = (cache[name].view(-1, BLOCK, *cache[name].shape[2:]).flatten(2) for name in "kv")
         out, lse = self._fused(
-            *(_fit(call.q, plan.tokens, self.spec.heads), k, v, plan.lengths),
+            _fit(call.q, plan.tokens, self.spec.heads),
+            k,
+            v,
+            plan.lengths,
             causal=True,
             lse=call.lse is not None or call.sinks is not None,
             block_table=plan.table,
@@ -163,7 +166,10 @@ class AscendAbsorbed(_Paged[hal.LatentAttention]):
             part.view(-1, 1, BLOCK, part.shape[-1]) for part in (cache["latent"], cache["rope"])
         )
         out, lse = self._fused(
-            *(_fit(call.q_latent, plan.tokens, self._heads), latent, latent, plan.lengths),
+            _fit(call.q_latent, plan.tokens, self._heads),
+            latent,
+            latent,
+            plan.lengths,
             causal=True,
             lse=call.lse is not None,
             query_rope=_fit(call.q_rope, plan.tokens, self._heads),

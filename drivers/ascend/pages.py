@@ -56,7 +56,8 @@ class AscendWrite(BlockKernel[hal.Spec]):
         ]
         torch.ops.npu.npu_scatter_pa_kv_cache(
             *(x.view(c.dtype).view(tokens, *c.shape[2:]) for x, c in zip(values, caches)),
-            *(*caches, call.locations),
+            *caches,
+            call.locations,
             cache_mode="Norm",  # the default is another layout
         )
 

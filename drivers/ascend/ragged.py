@@ -58,7 +58,10 @@ class AscendRagged(Kernel[hal.RaggedAttention]):
             return
         served = everything if plan.served is None else plan.served.long()
         out, lse = self._fused(
-            *(call.q[served], call.k[: plan.keys], call.v[: plan.keys], plan.lengths),
+            call.q[served],
+            call.k[: plan.keys],
+            call.v[: plan.keys],
+            plan.lengths,
             causal=self.spec.causal,
             lse=call.lse is not None or plan.keyless,
         )

@@ -11,9 +11,24 @@ from torch import Tensor
 
 NOT_INSTALLED = "FlashAttention-3 is not installed, by itself (flash_attn_3) or in vLLM's wheel"
 USED = (
-    *("q", "k", "v", "q_v", "out", "cu_seqlens_q", "cu_seqlens_k", "seqused_k", "max_seqlen_q"),
-    *("max_seqlen_k", "page_table", "leftpad_k", "softmax_scale", "is_causal", "softcap"),
-    *("window_size_left", "window_size_right", "num_splits"),
+    "q",
+    "k",
+    "v",
+    "q_v",
+    "out",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "seqused_k",
+    "max_seqlen_q",
+    "max_seqlen_k",
+    "page_table",
+    "leftpad_k",
+    "softmax_scale",
+    "is_causal",
+    "softcap",
+    "window_size_left",
+    "window_size_right",
+    "num_splits",
 )
 NEUTRAL = {  # for a schema without defaults
     "window_size_left": -1,

@@ -167,7 +167,11 @@ class _Attention(_Paged[hal.Attention]):
             torch.from_numpy(requests.listed),
             to_device(requests.pages, self.device),  # the wrapper would wait for this copy
             torch.from_numpy(in_last_page),
-            *(spec.heads, spec.kv_heads, spec.head_dim, size, spec.out_dim),
+            num_qo_heads=spec.heads,
+            num_kv_heads=spec.kv_heads,
+            head_dim_qk=spec.head_dim,
+            page_size=size,
+            head_dim_vo=spec.out_dim,
             causal=True,
             sm_scale=spec.softmax_scale,
             window_left=min(spec.window, self.setup.limits.context) - 1 if spec.window else -1,
@@ -183,7 +187,8 @@ class _Attention(_Paged[hal.Attention]):
         if isinstance(k_scale, Tensor):  # it takes only a number
             q, k_scale = (q.float() * k_scale.reshape(())).to(q.dtype).contiguous(), None
         result = schedule.wrapper.run(
-            *(q, (cache["k"], cache["v"])),
+            q,
+            (cache["k"], cache["v"]),
             k_scale=k_scale and float(k_scale),
             out=out,
             return_lse=lse,

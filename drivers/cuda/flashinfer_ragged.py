@@ -58,8 +58,12 @@ class FlashInferRagged(RaggedKernel):
         def plan(wrapper: Any) -> None:
             schedule.wrapper = wrapper
             wrapper.plan(
-                *(torch.from_numpy(bounds(counts)) for counts in (queries, keys)),
-                *(spec.heads, spec.kv_heads, spec.head_dim, spec.out_dim),
+                qo_indptr=torch.from_numpy(bounds(queries)),
+                kv_indptr=torch.from_numpy(bounds(keys)),
+                num_qo_heads=spec.heads,
+                num_kv_heads=spec.kv_heads,
+                head_dim_qk=spec.head_dim,
+                head_dim_vo=spec.out_dim,
                 causal=spec.causal,
                 sm_scale=spec.softmax_scale,
                 q_data_type=self.setup.dtype,

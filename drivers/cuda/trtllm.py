@@ -83,7 +83,10 @@ class TrtllmRagged(RaggedKernel):
         with torch.cuda.device_of(q):  # nor does it choose the device
             for queries, keys, arguments in schedule:
                 self._launch(
-                    *(q[queries], k[keys], v[keys], workspace[: self.workspace]),
+                    query=q[queries],
+                    key=k[keys],
+                    value=v[keys],
+                    workspace_buffer=workspace[: self.workspace],
                     **arguments,
                     bmm1_scale=self.spec.softmax_scale,
                     bmm2_scale=1.0,

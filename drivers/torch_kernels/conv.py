@@ -41,7 +41,9 @@ class TorchConv(Kernel[hal.CausalConv]):
 
         lengths, last = rows.new + history, (rows.past + rows.new - 1)[:, None]
         arrays = (
-            *(rows.sources, rows.slots, (cell >= rows.past[:, None])[..., None]),
+            rows.sources,
+            rows.slots,
+            (cell >= rows.past[:, None])[..., None],
             spans(rows.start, rows.new),
             index(np.repeat(row, lengths), spans(rows.past - history, lengths)),
             spans(starts(lengths), rows.new),

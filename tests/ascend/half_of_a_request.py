@@ -25,7 +25,8 @@ class Server:
         count = -(-len(TOKENS) // page_size)
         self.place = {"pages": random.Random(1).sample(range(count), count), "slot": 1}
         self.runtime = driver.open(
-            *(self.model.layers, hal.Limits(rows=1, tokens=170, context=len(TOKENS), drafts=3)),
+            self.model.layers,
+            hal.Limits(rows=1, tokens=170, context=len(TOKENS), drafts=3),
             dtype=dtype,
             page_size=page_size,
             num_pages=count,

@@ -15,8 +15,12 @@ from .subjects import ON_A_GPU, SUBJECTS, leading
 SOFTMAX = hal.Attention, hal.RaggedAttention, hal.LatentAttention
 # Cases about the core, about other kernels, or that name the catalogue's own sizes.
 ELSEWHERE = (
-    *("refusals/", "check_mode/", "kernel_choice/", "delta/"),
-    *("forks/an_export_has_one_form", "stalls/nothing_compiles"),
+    "refusals/",
+    "check_mode/",
+    "kernel_choice/",
+    "delta/",
+    "forks/an_export_has_one_form",
+    "stalls/nothing_compiles",
 )
 # float16 runs the same code, and on a GPU FlashInfer would compile every module again for it.
 IN_FLOAT16 = () if ON_A_GPU else ("rows/rows_come_in_any_order", "quantised/scales_may_be")

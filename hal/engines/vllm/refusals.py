@@ -15,7 +15,12 @@ MODEL_STATES = ("DefaultModelState", "MambaHybridModelState", "KimiK3ModelState"
 
 # Of what a layer asks of its backend, hal serves these fields. Any other that is set is refused.
 _SERVED = {
-    *("head_size", "dtype", "block_size", "use_mla", "has_sink", "has_sliding_window"),
+    "head_size",
+    "dtype",
+    "block_size",
+    "use_mla",
+    "has_sink",
+    "has_sliding_window",
     "use_kv_connector",  # checked with the options
 }
 _ASKED = {

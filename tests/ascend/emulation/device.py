@@ -160,8 +160,17 @@ def device(device):
 
 
 STAND_INS = (
-    *(Stream, ExternalEvent, NPUGraph, stream, graph, device, current_stream),
-    *(graph_task_group_begin, graph_task_group_end, graph_task_update_begin, graph_task_update_end),
+    Stream,
+    ExternalEvent,
+    NPUGraph,
+    stream,
+    graph,
+    device,
+    current_stream,
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
     is_current_stream_capturing,
 )
 
