@@ -39,6 +39,7 @@ PATH_FIELDS = (
     "wide",
     "precision",
     "gated",
+    "bidirectional",
 )
 Case = tuple[hal.Spec, torch.dtype, int]  # with its drafts
 Job = tuple[Any, ...]
@@ -57,6 +58,8 @@ def grid(machine: Machine) -> Iterator[Case]:
     """Smaller shapes first. Attention's tiles are the same in both 16-bit types."""
     for dim, dtype, group in product((64, 128, 192, 256, 512), (BF16, torch.float32), (1, 32, 64)):
         yield hal.Attention(2 * group, 2, dim, window=1024, soft_cap=30.0, sinks=True), dtype, 0
+    yield hal.Attention(40, 8, 128, chunk=8192), BF16, 0
+    yield hal.Attention(8, 4, 256, window=1024, bidirectional=True), BF16, 0
     for dtype, heads in product((BF16, torch.float32), (16, 32, 128)):
         yield hal.LatentAttention(heads, 512, 128, 64, 128), dtype, 0
     for stored in machine.fp8[:1]:

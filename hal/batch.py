@@ -26,7 +26,7 @@ from hal.utils.fields import (
 from hal.utils.tensors import to_device
 
 Phase = Literal["fresh prefill", "cached prefill", "decode", "verify", "mixed"]
-_NO_SNAPSHOTS = np.zeros((0, 3), np.int64)
+_NO_TRIPLES = np.zeros((0, 3), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +60,11 @@ class Batch:
     """A bound on `past`: checked if that is on the host, and needed if it is on the device."""
     known_past: Ints | None = None
     """Beside a `past` on the device: each row's where the host knows it too, and -1 elsewhere."""
+    bidirectional: Sequence[tuple[int, int, int]] | None = None
+    """(row, start, end): in `bidirectional` layers, the tokens at these positions see each other.
+
+    A step that runs any of them must run the last too. Other ranges have no effect on it.
+    """
     _cut: bool = field(default=False, repr=False)  # `split` cut one of these rows
     # On the first part of a split: the whole batch, and the token at which each part starts.
     _whole: tuple[Batch, Array] | None = field(default=None, repr=False)
@@ -79,7 +84,8 @@ class Batch:
     def split(self, n: int, cut_rows: bool = True) -> list[tuple[Batch, slice]]:
         """Up to n (batch, token slice) pairs with near-equal token counts, less padding rows.
 
-        Plan a part that continues a cut row with `after=` the step before it.
+        Plan a part that continues a cut row with `after=` the step before it. A batch with
+        `bidirectional` ranges is cut only between rows.
         """
         require_int("n", n)
         live = live_rows(without_past(self) if stays(self, self.past) else self)
@@ -89,7 +95,7 @@ class Batch:
             return [(self, slice(0, 0))]
         n = min(n, live.tokens)
         marks = np.arange(n + 1) * live.tokens // n
-        if not cut_rows:
+        if not cut_rows or len(bidirectional_ranges(self, live.total)):
             edges = np.append(live.start, live.tokens)
             above = np.searchsorted(edges, marks).clip(1)
             nearer = marks - edges[above - 1] <= edges[above] - marks
@@ -116,6 +122,8 @@ class Live:
     # If `past` is on the device: where each row's is in the lane's tables, and `past` is then 0. A
     # place of 0 marks a row whose `past` the host knows.
     past_places: Array | None = None
+    # If the batch has bidirectional ranges: by packed token, how many later tokens it sees.
+    ahead: Array | None = None
 
     @property
     def ends(self) -> Array:
@@ -127,7 +135,7 @@ class Live:
     def snapshots(self, given: Any) -> Array:
         """[n, 3]: index among the live rows, position, slot."""
         if given is None or (isinstance(given, tuple) and not given):
-            return _NO_SNAPSHOTS
+            return _NO_TRIPLES
         found = as_ints("snapshots", given, axes=2)
         if not len(found):
             return found.reshape(0, 3)
@@ -196,7 +204,20 @@ def snapshot_rows(batch: Batch) -> Array:
     given = batch.snapshots
     each = given.values() if isinstance(given, Mapping) else [given]
     found = [as_ints("snapshots", x, axes=2)[:, :1] for x in each if x is not None and len(x)]
-    return np.concatenate(found).ravel() if found else _NO_SNAPSHOTS[:, 0]
+    return np.concatenate(found).ravel() if found else _NO_TRIPLES[:, 0]
+
+
+def bidirectional_ranges(batch: Batch, rows: int) -> Array:
+    """[n, 3]: row, start, end. The batch has that many rows, with its padding."""
+    if batch.bidirectional is None:
+        return _NO_TRIPLES
+    found = as_ints("bidirectional", batch.bidirectional, axes=2)
+    if not len(found):
+        return found.reshape(0, 3)
+    if found.shape[1] != 3:
+        raise HalError(f"a bidirectional range is (row, start, end), not {found[0].tolist()}")
+    require_range("a bidirectional range's row", found[:, 0], rows - 1, "the batch's rows", None)
+    return found
 
 
 def stays(batch: Batch, value: Any) -> bool:
@@ -250,6 +271,10 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
     stated = known_past(batch, live)[inside]
     stated = np.where(stated < 0, -1, stated + before)
 
+    own_row = {row: at for at, row in enumerate(rows.tolist())}
+    every_range = bidirectional_ranges(batch, live.total).tolist()
+    ranges = [(own_row[row], first, last) for row, first, last in every_range if row in own_row]
+
     given = batch.sources
     if isinstance(slots, Mapping) and given is not None and not isinstance(given, Mapping):
         given = dict.fromkeys(slots, given)
@@ -266,5 +291,6 @@ def _part(batch: Batch, live: Live, begin: int, end: int) -> Batch:
         if batch.max_past is None
         else require_int("max_past", batch.max_past, 0) + int(before[0]),
         known_past=None if batch.known_past is None else stated.tolist(),
+        bidirectional=ranges or None,
         _cut=batch._cut or bool(before.any() or after.any()),
     )

@@ -59,6 +59,7 @@ class Copy(NamedTuple):
 
 class CpuAttention(Kernel[hal.Attention]):
     name = "cpu-attention"
+    features = ("chunk", "bidirectional")
     specs = (hal.Attention,)
     roles = ("long", "short")
 

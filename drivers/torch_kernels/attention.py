@@ -59,9 +59,12 @@ def visible_keys(
     first = np.zeros_like(position)
     if isinstance(spec, hal.RaggedAttention) and not spec.causal:
         return first, first + rows.past[which] + rows.new[which] - 1
-    if isinstance(spec, hal.Attention) and spec.window is not None:
-        first = (position - spec.window + 1).clip(0)
-    return first, position
+    if not isinstance(spec, hal.Attention):
+        return first, position
+    last = position
+    if spec.bidirectional and rows.ahead is not None:
+        last = position + rows.ahead[(rows.new.cumsum() - rows.new)[which] + index]
+    return spec.first_reached(position), last
 
 
 class _Softmax(Kernel[S]):
@@ -138,6 +141,7 @@ class _Softmax(Kernel[S]):
 
 class TorchAttention(_Softmax[hal.Attention]):
     name = "torch-attention"
+    features = ("chunk", "bidirectional")
     specs = (hal.Attention,)
     roles = ("long", "short")
 

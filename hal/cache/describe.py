@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hal.ops.base import Spec
+from hal.plugins.features import BASELINE
 
 _RESOLVED = {"value_dim": "out_dim", "scale": "softmax_scale"}
 _UNBOUNDED = torch.finfo(torch.float32).max  # kernels compute in float32
@@ -17,10 +18,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def describe(spec: Spec, dtype: torch.dtype) -> dict[str, Any]:
-    """The spec's `kind` and fields. `dtype` is the activations'."""
+    """The spec's `kind` and fields. `dtype` is the activations'.
+
+    A feature that is not used is left out, so that adding one changes no layer's description.
+    """
+    baseline = BASELINE[type(spec)].split() if type(spec) in BASELINE else None
     found: dict[str, Any] = {"kind": type(spec).__name__}
     for field in fields(spec):
         value = getattr(spec, field.name)
+        if baseline and field.name not in baseline and value == field.default:
+            continue
         if value is None and field.name == "cache_dtype":
             value = dtype
         elif value is None and field.name in _RESOLVED:

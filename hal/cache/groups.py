@@ -10,6 +10,7 @@ import torch
 from hal.cache.access import Access, StandardAccess
 from hal.errors import HalError, require_int
 from hal.limits import Limits
+from hal.ops.attention import Attention
 from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
 from hal.ops.paged import PagedSpec
 from hal.ops.span import SPAN
@@ -25,6 +26,7 @@ class Group:
     layers: list["Layer"] = field(default_factory=list)
     count: int = 0  # pages or slots
     window: int | None = None  # the widest of its layers
+    chunk: int | None = None  # if all its layers attend in chunks of that size; then also `window`
     bare: str | None = None  # a layer that is bound without its ring, so cannot take drafts
 
     @property
@@ -39,6 +41,8 @@ class Group:
         """The first position that a sequence of `past` tokens can still read. Takes arrays too."""
         if self.window is None:
             return past * 0
+        if self.chunk is not None:
+            return past - past % self.chunk
         behind = past - self.window + 1
         return behind * (behind > 0)
 
@@ -119,6 +123,8 @@ def arrange(
             group.page_size = size or _default_page_size(driver, first, limits, dtype)
             windows = [window_of(layer.spec) for layer in group.layers]
             group.window = None if None in windows else max(w for w in windows if w)
+            chunks = {_chunk_of(layer.spec) for layer in group.layers}
+            group.chunk = chunks.pop() if len(chunks) == 1 else None
         for layer in group.layers:
             layer.parts = dict(driver.layout(layer.spec, limits, dtype, group.page_size))
             layer.standard = Driver.layout(driver, layer.spec, limits, dtype, group.page_size)
@@ -147,6 +153,10 @@ def window_of(spec: Spec) -> int | None:
     return spec.reach if isinstance(spec, PagedSpec) else None
 
 
+def _chunk_of(spec: Spec) -> int | None:
+    return spec.chunk if isinstance(spec, Attention) else None
+
+
 def _default_page_size(driver: Driver, spec: Spec, limits: Limits, dtype: torch.dtype) -> int:
     """The size that gives the driver's default layout. It may have another for some specs."""
     default = driver.layout(spec, limits, dtype)
@@ -168,6 +178,8 @@ def _require_span(layer: Layer, driver: Driver) -> None:
 def _default_group(spec: Spec) -> str:
     if isinstance(spec, StateSpec):
         return "state"
+    if chunk := _chunk_of(spec):
+        return f"chunk-{chunk}"
     return f"window-{window_of(spec)}" if window_of(spec) else "full"
 
 
@@ -177,6 +189,8 @@ def _share(reader: Layer, owner: Layer, shared: Mapping[str, str]) -> None:
         raise HalError(f"{where}: only paged caches are shared")
     if owner.name in shared:
         raise HalError(f"{where}, which owns none")
+    if (chunk := _chunk_of(owner.spec)) not in (None, _chunk_of(reader.spec)):
+        raise HalError(f"{where}: that keeps only a chunk of {chunk}, and it has another mask")
     kept, read = owner.spec.reach, reader.spec.reach
     if kept is not None and (read is None or read > kept):
         raise HalError(f"{where}: that keeps a window of {kept}, and it reads {read or 'all'}")

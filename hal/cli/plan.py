@@ -11,7 +11,7 @@ from hal.cli.text import printable
 
 _RATES = {
     "kv_bytes_per_token": "KV per token",
-    "kv_sliding_bytes_per_token": "  of which windowed",
+    "kv_sliding_bytes_per_token": "  of which in windows or chunks",
     "indexer_bytes_per_token": "Indexer keys per token",
     "state_bytes_per_sequence": "State per sequence",
     "ring_bytes_per_sequence": "Rings per sequence",
@@ -96,6 +96,8 @@ def _text(report: dict[str, Any]) -> Iterator[str]:
     yield from _table([(label, f"{size:,} B", _rounded(size)) for label, size in shown], left=1)
     yield ""
     yield _capacity(report)
+    if pool := report["pool"]:
+        yield f"A hal.Pool of {pool['memory']:,} B holds {pool['sequences']:,}."
     yield from (f"Note: {note}" for note in report["notes"])
 
 

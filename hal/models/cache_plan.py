@@ -107,6 +107,16 @@ def plan_cache(
     elif sequences:
         raise HalError("the configuration lacks max_position_embeddings: give a context")
 
+    pool = None
+    if counts and sequences:
+        pool = capacity.pool(
+            limits,
+            contiguous=chosen.contiguous_parts,
+            memory=budget,
+            sequences=sequences,
+            context=length,
+        )
+
     notes = list(_notes(model, specs, capacity, None if context or not known else length))
     if stated is None:
         notes.append("The configuration lacks dtype and torch_dtype, so this plan is for bfloat16.")
@@ -125,11 +135,13 @@ def plan_cache(
         "tokens": counts[widest.name] * widest.page_size if counts and widest else None,
         "align": capacity.align.whole,
         **report.totals(groups, counts, capacity.align),
+        "pool": pool,
         "groups": {
             name: {
                 "unit": group.unit,
                 "page_size": group.page_size if group.paged else None,
-                "window": group.window,
+                "window": None if group.chunk else group.window,
+                "chunk": group.chunk,
                 "bytes": report.group_bytes(group),
                 "per_sequence": capacity.units(group, length) if counts else None,
                 "count": counts[name] if counts else None,
@@ -165,4 +177,4 @@ def _notes(
         own = f"the model's is {model.context}" if model.context else "the model states none"
         yield f"The context is the longest that fits; {own}."
     if any(group.window for group in capacity.groups.values()):
-        yield "Windows are sized for decode. A prefill step needs pages for its new tokens too."
+        yield "Windows and chunks are sized for decode. Prefill needs pages for its new tokens too."

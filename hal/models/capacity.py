@@ -1,13 +1,15 @@
-"""How many sequences of what length a budget holds, by the arithmetic that `open` uses."""
+"""How many sequences of what length a budget holds, by the arithmetic of `open` and of the pool."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hal.cache.budget import Alignment, lay_out, most_units, share_memory
 from hal.cache.groups import Group
 from hal.errors import INT32_MAX, HalError
+from hal.limits import MOST_ROWS, Limits
+from hal.pool import layout as pool_layout
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,25 @@ class Capacity:
 
     def most_sequences(self, memory: int, context: int) -> int:
         return _largest(INT32_MAX, lambda sequences: self._fits(memory, sequences, context))
+
+    def pool(
+        self, limits: Limits, *, contiguous: bool, memory: int | None, sequences: int, context: int
+    ) -> dict[str, int] | None:
+        """What a `hal.Pool` holds in `memory`, or without that what it needs for the sequences."""
+
+        def units(count: int) -> dict[Group, int]:
+            return {group: count * self.units(group, context) for group in self.groups.values()}
+
+        limits = replace(limits, rows=min(sequences, MOST_ROWS), context=context)
+        try:
+            if memory is None:
+                memory = pool_layout.least_memory(self.groups, limits, units(sequences), contiguous)
+            else:
+                layout = pool_layout.lay_out(self.groups, limits, memory, contiguous)
+                sequences = _largest(INT32_MAX, lambda count: layout.fits(units(count)))
+        except HalError:  # The budget is too small for a pool, or the load too large.
+            return None
+        return {"memory": memory, "sequences": sequences} if sequences else None
 
     def _wanted(self, sequences: int, context: int) -> dict[str, int]:
         return {name: sequences * self.units(group, context) for name, group in self.groups.items()}

@@ -72,8 +72,13 @@ class Description:
     def layer_types(self) -> list[LayerType]:
         return read_layer_types(self.fields, listed=self.family.listed, rule=self.family.layers)
 
-    def specs(self, *, ranks: int = 1, cache_dtype: torch.dtype | None = None) -> dict[str, Spec]:
-        """One rank's specs, in the order of a forward pass, under names such as "3.attn"."""
+    def specs(
+        self, *, ranks: int = 1, cache_dtype: torch.dtype | None = None, images: bool = False
+    ) -> dict[str, Spec]:
+        """One rank's specs, in the order of a forward pass, under names such as "3.attn".
+
+        With `images`, the layers in which an image's tokens see each other are bidirectional.
+        """
         types = self.layer_types
         own_fields = self._per_layer_fields(len(types))
         specs: dict[str, Spec] = {}
@@ -84,6 +89,7 @@ class Description:
                 type=layer_type,
                 ranks=ranks,
                 cache_dtype=cache_dtype,
+                images=images,
             )
             found: dict[str, Spec] = {}
             if self.family.state and layer_type in ("state", "both"):

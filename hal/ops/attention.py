@@ -1,7 +1,8 @@
 """Causal softmax attention over a paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -61,27 +62,53 @@ class Attention(GroupedHeads, PagedSpec):
 
     A window includes the token itself. The cap is c·tanh(s/c) on scaled scores. A sink is one
     more logit per head, with no value.
+
+    With a `chunk`, the token at t sees only positions s with s // chunk == t // chunk. A layer that
+    is `bidirectional` also lets a token see the later ones in its range of `Batch.bidirectional`.
     """
 
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
     cache_dtype: torch.dtype | None = None
+    chunk: int | None = None
+    bidirectional: bool = False
 
     call_type: ClassVar[type[Call]] = AttentionCall
+    unstored_fields: ClassVar[tuple[str, ...]] = ("chunk", "bidirectional")
     scaled_parts: ClassVar[tuple[str, ...]] = ("k", "v")
 
     def reference(
-        self, q: Tensor, k: Tensor, v: Tensor, *, sinks: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        sinks: Tensor | None = None,
+        bidirectional: Sequence[tuple[int, int]] = (),
     ) -> tuple[Tensor, Tensor]:
-        """(out, lse) of one sequence in float64. `q` may hold only its last tokens."""
+        """(out, lse) of one sequence in float64. `q` may hold only its last tokens.
+
+        `bidirectional` has the sequence's ranges, each (start, end).
+        """
         return dense_attention(
-            q, k, v, self.softmax_scale, window=self.window, soft_cap=self.soft_cap, sinks=sinks
+            q,
+            k,
+            v,
+            self.softmax_scale,
+            window=self.window,
+            chunk=self.chunk,
+            bidirectional=bidirectional if self.bidirectional else (),
+            soft_cap=self.soft_cap,
+            sinks=sinks,
         )
 
     @property
     def reach(self) -> int | None:
-        return self.window
+        return self.window or self.chunk
+
+    def first_reached(self, past: Any) -> Any:
+        return super().first_reached(past) if self.chunk is None else past - past % self.chunk
 
     def check(self) -> None:
         super().check()
@@ -89,8 +116,13 @@ class Attention(GroupedHeads, PagedSpec):
             self.require_sizes("window")
         if self.soft_cap is not None:
             require_positive("soft_cap", self.soft_cap)
-        if not isinstance(self.sinks, bool):
-            raise HalError(f"sinks must be True or False, not {self.sinks!r:.80}")
+        for name in "sinks", "bidirectional":
+            if not isinstance(value := getattr(self, name), bool):
+                raise HalError(f"{name} must be True or False, not {value!r:.80}")
+        if self.chunk is not None:
+            self.require_sizes("chunk")
+            if self.window is not None or self.bidirectional:
+                raise HalError("a layer with a chunk can have no window, and is not bidirectional")
         check_cache_dtype(self.cache_dtype)
 
     def arguments(self) -> tuple[Arg, ...]:

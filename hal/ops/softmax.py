@@ -1,5 +1,7 @@
 """The dense softmax behind every attention reference."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ def dense_attention(
     *,
     causal: bool = True,
     window: int | None = None,
+    chunk: int | None = None,
+    bidirectional: Sequence[tuple[int, int]] = (),
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -21,9 +25,16 @@ def dense_attention(
     if soft_cap is not None:
         scores = soft_cap * torch.tanh(scores / soft_cap)
     if causal:
-        query_at = torch.arange(len(k) - len(q), len(k), device=q.device)
-        behind = query_at[:, None, None] - torch.arange(len(k), device=q.device)
-        scores = scores.masked_fill((behind < 0) | (behind >= (window or len(k))), -torch.inf)
+        query = torch.arange(len(k) - len(q), len(k), device=q.device)[:, None, None]
+        key = torch.arange(len(k), device=q.device)
+        seen = key <= query
+        for start, end in bidirectional:
+            seen |= (start <= query) & (query < end) & (start <= key) & (key < end)
+        if window is not None:
+            seen &= query - key < window
+        if chunk is not None:
+            seen &= query // chunk == key // chunk
+        scores = scores.masked_fill(~seen, -torch.inf)
     lse = scores.logsumexp(-1)
     if sinks is not None:
         lse = torch.logaddexp(lse, sinks.double())

@@ -50,6 +50,9 @@ class Rows:
     `slots` and `sources` are only for state kernels. The other kind may find anything there, here
     and in the table.
 
+    `ahead` is for a kernel with the feature "bidirectional". It has an entry for each of the rows'
+    tokens, in their order: how many later tokens of its row it sees. None stands for all 0.
+
     Where only the device has a value, its host array holds what is to be added to it, and `places`
     says, by column, where it lies in the tables.
     """
@@ -65,6 +68,7 @@ class Rows:
         slots: Array | None = None,
         sources: Array | None = None,
         keys: Array | None = None,
+        ahead: Array | None = None,
         places: Mapping[Column, Array] | None = None,
         linked: bool = False,
         bucket: Bucket | None = None,
@@ -77,7 +81,7 @@ class Rows:
         self.slots = zeros if slots is None else slots
         self.sources = zeros if sources is None else sources
         self.keys = zeros if keys is None else keys
-        self.linked, self.bucket = linked, bucket
+        self.ahead, self.linked, self.bucket = ahead, linked, bucket
         if whole is None:
             self._packed, longest = starts(new), largest(new)
             self._total = int(self._packed[-1] + new[-1]) if len(new) else 0
@@ -153,6 +157,7 @@ class Rows:
             slots=self.slots,
             sources=self.sources,
             keys=self.keys,
+            ahead=self.ahead,
             places=self._places,
             linked=self.linked,
             bucket=self.bucket if alone else None,

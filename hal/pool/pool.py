@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NoReturn
 
 from torch import Tensor
@@ -114,12 +115,14 @@ class Pool:
         after: Step | None = None,
         groups: Iterable[str] | None = None,
         check: bool = True,
+        bidirectional: Iterable[tuple[int, int, int]] | None = None,
     ) -> Step:
         """Find memory for the rows, advance their lengths, and plan them as `Runtime.plan` does.
 
         A row is (sequence, new token ids) or (sequence, new token ids, drafts), where drafts is how
         many of its last tokens may be withdrawn. An id that the host does not know yet is None.
         Every layer with a cache must run on the step before its sequences are used again.
+        `bidirectional` is as in `Batch`.
         """
         if groups is not None and set(require_names("groups", groups)) != set(self.runtime.groups):
             raise HalError(
@@ -130,6 +133,8 @@ class Pool:
             check_bucket(bucket, self.runtime.limits)
 
         def submit(batch: Batch) -> Step:
+            if bidirectional is not None:
+                batch = replace(batch, bidirectional=list(bidirectional))
             self._storage.catch_up()
             return self.runtime.plan(batch, lane=lane, bucket=bucket, after=after, check=check)
 

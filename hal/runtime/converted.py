@@ -109,12 +109,14 @@ class ConvertedPages(_Converted):
         read_tables, read = self._converter.plan_read(rows.lane, pages, 0, tokens)
         rows.then(read_tables.upload)
         tables = self._tables(rows, len(which), len(listed))
+        own_tokens = slice(rows.new[: which[0]].sum(), rows.new[: which[-1] + 1].sum())
         some = Rows(
             tables,
             start=rows.start[which],
             new=rows.new[which],
             past=rows.past[which],
             keys=tables.add_list(renumbered) + starts(counts) - first,
+            ahead=None if rows.ahead is None else rows.ahead[own_tokens],
         )
         copy, plan = self._copies[rows.lane], self.inner.plan(some)
         return _PageGroup(copy, len(pages), read, plan, (read_tables, tables))

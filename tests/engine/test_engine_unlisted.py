@@ -53,6 +53,18 @@ def test_the_probe_finds_what_the_table_says(monkeypatch, name, dtype):
     assert list(map(spelt_out, probed.values())) == list(map(spelt_out, listed.values()))
 
 
+def test_chunks_are_found_and_positions_from_the_cache_are_refused(monkeypatch):
+    monkeypatch.delitem(FAMILIES, "llama4_text")
+    model = build("llama4_text", **CONFIGS["llama4_text"])
+    with pytest.raises(hal.HalError, match="layer 0 takes its positions from transformers' cache"):
+        PackedModel(model)
+    model, source = build("gemma", **DENSE), sys.modules["transformers.models.gemma.modeling_gemma"]
+    model.config.attention_chunk_size = 3000
+    chunked = transformers.masking_utils.create_chunked_causal_mask
+    monkeypatch.setattr(source, "create_causal_mask", chunked)
+    assert {spec.chunk for spec in PackedModel(model).layers.values()} == {3000}
+
+
 def test_a_window_far_beyond_the_probes_tokens_is_found():
     model = build("phimoe", **UNLISTED["phimoe"] | {"sliding_window": 200_000})
     assert {spec.window for spec in PackedModel(model).layers.values()} == {200_000}

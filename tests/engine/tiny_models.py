@@ -97,6 +97,26 @@ _QWEN_EXPERTS = {
 }
 _DELTA_EXPERTS = dict(_DELTA, **_QWEN_EXPERTS)
 _MINISTRAL3 = dict(_DENSE, rope_parameters=dict(_YARN, llama_4_scaling_beta=0.5))
+_LLAMA4 = dict(
+    _DENSE,
+    **_EXPERTS,
+    intermediate_size_mlp=32,
+    attention_chunk_size=20,
+    no_rope_layer_interval=2,
+    floor_scale=8,
+    attn_scale=0.5,
+)
+_LLAMA4_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 2,
+    "vision_output_dim": 16,
+    "projector_input_dim": 16,
+    "projector_output_dim": 16,
+}
 _GEMMA4 = dict(
     _DENSE,
     num_hidden_layers=4,
@@ -117,7 +137,7 @@ _GEMMA4_VISION = {
     "num_key_value_heads": 1,
     "head_dim": 16,
     "patch_size": 2,
-    "pooling_kernel_size": 1,
+    "pooling_kernel_size": 2,
     "position_embedding_size": 8,
 }
 _VISION = {
@@ -155,6 +175,8 @@ CONFIGS = {
         "tie_word_embeddings": False,
     },
     "phi3": dict(_DENSE, sliding_window=20),
+    "llama4_text": _LLAMA4,
+    "llama4": {"text_config": _LLAMA4, "vision_config": _LLAMA4_VISION},
     "glm4": _DENSE,
     "glm4_moe": dict(_DENSE, **_ROUTED, use_qk_norm=True),
     "minimax_m2": dict(_DENSE, **_EXPERTS),

@@ -57,6 +57,7 @@ _FIELDS = {
     "ministral": WIDE | {"sliding_window": 20, "layer_types": ALTERNATE},
     "ministral3": WIDE | {"sliding_window": None},
     "phi3": BASE | {"sliding_window": 20},
+    "llama4_text": WIDE | {"attention_chunk_size": 20},
     "glm4": WIDE,
     "glm4_moe": WIDE,
     "minimax_m2": WIDE,

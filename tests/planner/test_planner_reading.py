@@ -95,6 +95,7 @@ def test_spellings_read_the_same(name, without, changes):
         ("gemma4", "gemma4_text"),
         ("kimi_k25", "kimi_k2"),
         ("kimi_k3", "kimi_linear"),
+        ("llama4", "llama4_text"),
         ("mistral3", "mistral"),
         ("qwen3_5", "qwen3_5_text"),
         ("qwen3_5_moe", "qwen3_5_moe_text"),

@@ -32,6 +32,13 @@ CHANGES = {
         "vocab_size_per_layer_input": 16,
         "tie_word_embeddings": True,
     },
+    "gemma3_text": {"tie_word_embeddings": True, "attn_logit_softcapping": None},
+    # vLLM scales queries by their position only in a long context, whatever the file says.
+    "llama4_text": {
+        "attention_chunk_size": 32,
+        "num_experts_per_tok": 1,
+        "attn_temperature_tuning": False,
+    },
     "gemma2": {"tie_word_embeddings": True},
     "gpt_oss": {"rope_parameters": CONFIGS["gpt_oss"]["rope_parameters"] | _YARN},
     "deepseek_v3": {

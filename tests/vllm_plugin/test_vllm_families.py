@@ -15,6 +15,7 @@ FAMILIES = {
     "gemma2": {"attention": 2},
     "gemma4_text": {"attention": 4},
     "gpt_oss": {"attention": 2},
+    "llama4_text": {"attention": 2},
     "deepseek_v3": {"latent_attention": 2},
     "mamba2": {"causal_conv": 2, "mamba2": 2},
     "granitemoehybrid": {"causal_conv": 1, "mamba2": 1, "attention": 1},

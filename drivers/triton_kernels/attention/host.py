@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +42,7 @@ from ..common.program import (
 )
 from . import tiles
 from .kernel import CUT_FIELDS, LEAST_SHARE, Partial, attend_shares, attend_tiles, combine
-from .language import Columns, Constants, LogTotals
+from .language import Columns, Constants, LogTotals, RowsAhead
 from .pages import part_type, part_view
 
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
@@ -50,7 +51,7 @@ WORTH_SHARING = 1024  # keys that a long row must be able to see
 
 
 class Plan(NamedTuple):
-    table: tuple[Tensor, int, int]
+    table: tuple[Any, ...]
     programs: int
     row_tiles: int = 0
     shares: int = 0  # 0 where a program owns a tile
@@ -90,16 +91,31 @@ def _constants(setup: Setup[Any]) -> Constants | None:
     else:
         found = tiles.attention_decode(machine_of(setup.driver), shape, group * setup.limits.short)
     return found and Constants(
-        *(kv_heads, group, main, tail, value, latent),
+        kv_heads=kv_heads,
+        group=group,
+        main=main,
+        tail=tail,
+        values=value,
+        latent=latent,
         page_size=setup.page_size if paged else 0,
         causal=getattr(spec, "causal", True),
         window=getattr(spec, "window", None) or 0,
+        chunk=getattr(spec, "chunk", None) or 0,
+        bidirectional=getattr(spec, "bidirectional", False),
         soft_cap=float(getattr(spec, "soft_cap", None) or 0),
         scale=spec.softmax_scale,
         sinks=getattr(spec, "sinks", False),
         quantised=stored in QUANTISED,
         **found._asdict(),
     )
+
+
+def _upload_ahead(rows: Rows) -> Tensor:
+    """Also where it is all 0, so that a bucket's steps make the same launches."""
+    ahead = np.zeros(rows.tokens, np.int32)
+    if rows.ahead is not None:
+        ahead[: len(rows.ahead)] = rows.ahead
+    return rows.upload(ahead)
 
 
 class _Softmax(TritonKernel[S]):
@@ -114,7 +130,8 @@ class _Softmax(TritonKernel[S]):
         sizes = _constants(setup)
         assert sizes is not None
         self._sizes, self._long, limits = sizes, setup.role == "long", setup.limits
-        keys = min(limits.context, sizes.window + limits.short if sizes.window else limits.context)
+        reach = sizes.window or sizes.chunk
+        keys = min(limits.context, reach + limits.short if reach else limits.context)
         self._row_units = 2 + cdiv(keys, sizes.keys)  # at most
         self._shares = not self._long or (sizes.page_size > 0 and keys >= WORTH_SHARING)
         programs = sizes.resident * self.machine.processors * self._shares
@@ -138,7 +155,7 @@ class _Softmax(TritonKernel[S]):
             "k_scale": SCALE,
             "v_scale": SCALE,
             "partial": Partial(floats, floats, pointer(torch.int32)),
-            "rows": ROWS,
+            "rows": RowsAhead(*ROWS, ahead=pointer(torch.int32)) if sizes.bidirectional else ROWS,
         }
         if self._long:
             self._by_tile = self.compile(attend_tiles, sizes, **types)
@@ -153,16 +170,17 @@ class _Softmax(TritonKernel[S]):
 
     def plan(self, rows: Rows) -> Plan:
         sizes = self._sizes
+        table = (*rows.table, _upload_ahead(rows)) if sizes.bidirectional else rows.table
         if self._long:
             programs = (rows.tokens * sizes.group // sizes.pairs + rows.count) * sizes.kv_heads
             if not self._shares or 2 * programs > self.machine.processors:
-                return Plan(rows.table, programs)
+                return Plan(table, programs)
         pairs = rows.max_new * sizes.group
         row_tiles = cdiv(pairs, sizes.pairs)
         each = row_tiles * sizes.kv_heads
         useful = cdiv(rows.count * self._row_units, LEAST_SHARE.value)
         shares = max(1, min(self._most_programs // each, useful))
-        return Plan(rows.table, shares * each, row_tiles, shares, min(pairs, sizes.pairs))
+        return Plan(table, shares * each, row_tiles, shares, min(pairs, sizes.pairs))
 
     def _launch(
         self,
@@ -189,12 +207,14 @@ class _Softmax(TritonKernel[S]):
 
 class TritonAttention(_Softmax[hal.Attention]):
     name = "triton-attention"
+    features = ("chunk", "bidirectional")
     specs = (hal.Attention,)
     roles = ("long", "short")
 
     def __init__(self, setup: Setup[hal.Attention]) -> None:
         super().__init__(setup)
         self.second_stream = self.machine.nvidia
+        self.metadata = setup.limits.tokens + 4 if setup.spec.bidirectional else 0
 
     def bind(self, caches: Sequence[Cache]) -> None:
         q, (k, v) = self._flat(self.spec.head_dim), (part_type(self.setup, n, caches) for n in "kv")

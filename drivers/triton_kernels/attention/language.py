@@ -15,6 +15,7 @@ from ..common.language import (
     LN2,
     LOG2E,
     NEW,
+    PACKED,
     PAST,
     START,
     Args,
@@ -27,6 +28,15 @@ from ..common.language import (
     steps,
     when,
 )
+
+
+class RowsAhead(NamedTuple):
+    """A `RowTable` for a bidirectional layer."""
+
+    base: Any
+    offset: Any
+    length: Any
+    ahead: Any  # by packed token: how many later tokens it sees
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,8 @@ class Constants:
     page_size: int  # 0 for ragged keys
     causal: bool
     window: int  # 0 for none
+    chunk: int  # 0 for none
+    bidirectional: bool  # the rows are `RowsAhead`
     soft_cap: float  # 0 for none
     scale: float
     sinks: bool
@@ -150,7 +162,11 @@ def store(
 
 @inline
 def first_seen(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.maximum(0, position - (S.window - 1)) if S.window > 0 else position * 0
+    if S.chunk > 0:
+        first = position // S.chunk * S.chunk
+    else:
+        first = tl.maximum(0, position - (S.window - 1)) if S.window > 0 else position * 0
+    return first
 
 
 @inline
@@ -173,7 +189,12 @@ def attend(
     token, head = (tl.load(entry + START) + index).to(tl.int64), kv_head * S.group + pair % S.group
 
     low = tl.maximum(low, first_seen(past + first, S))
-    high = tl.minimum(high, past + last + 1 if S.causal else past + new)
+    last_seen = position
+    if S.bidirectional:
+        last_seen += tl.load(rows.ahead + tl.load(entry + PACKED) + index, live, 0)
+        high = tl.minimum(high, tl.max(tl.where(live, last_seen, 0), 0) + 1)
+    else:
+        high = tl.minimum(high, past + last + 1 if S.causal else past + new)
     high = tl.where((first < new) & (low < high), high, 0)
     clear_low = first_seen(past + last, S)  # every pair sees the keys between these
     clear_high = tl.minimum(high, past + first + 1) if S.causal else high
@@ -204,7 +225,7 @@ def attend(
     for begin in steps(low // S.keys * S.keys, high, S.keys):
         at = begin + tl.arange(0, S.keys)
         held = tl.arange(0, S.keys) < high - begin
-        if S.window > 0:
+        if S.window > 0 or S.chunk > 0:
             held &= at >= low
         page, offset = _places(rows, first_key, begin, held, S)
         key = _load_keys(keys, page, offset, held, dtype, S.main, S)
@@ -221,9 +242,11 @@ def attend(
         if (begin + S.keys > clear_high) | (begin < clear_low):
             seen = at[None, :] < high
             if S.causal:
-                seen &= at[None, :] <= position[:, None]
+                seen &= at[None, :] <= last_seen[:, None]
             if S.window > 0:
                 seen &= position[:, None] - at[None, :] < S.window
+            if S.chunk > 0:
+                seen &= at[None, :] >= first_seen(position, S)[:, None]
             score = tl.where(seen, score, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(score, 1) * unit)

@@ -51,6 +51,12 @@ class Layer(ABC):
     def window(self) -> int | None:
         return getattr(self.spec, "window", None)
 
+    def first_seen(self, position: int) -> int:
+        """The first key that a query at this position sees."""
+        if chunk := getattr(self.spec, "chunk", None):
+            return position - position % int(chunk)
+        return max(position - self.window + 1, 0) if self.window else 0
+
     @abstractmethod
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         """The arguments that have an entry per token."""
@@ -111,6 +117,8 @@ class Paged(Ragged):
 
     @property
     def group(self) -> str:
+        if self.spec.chunk:
+            return f"chunk-{self.spec.chunk}"
         return f"window-{self.window}" if self.window else "full"
 
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
@@ -130,7 +138,7 @@ class Paged(Ragged):
 
     def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         length = len(history["k"])
-        kept = min(length, self.window - 1) if self.window else length
+        kept = length - self.first_seen(length)
         return {
             "k": _last(history["k"], kept) / (self.k_scale or 1),
             "v": _last(history["v"], kept) / (self.v_scale or 1),

@@ -86,12 +86,11 @@ class Rig:
         pools = {}
         for group, names in members.items():
             paged = self.layers[names[0]].group != "state"
-            windows = [self.layers[name].window or 0 for name in names]
             pools[group] = FreeList(
                 names,
                 size=_of_group(num_pages if paged else num_slots, group),
                 page_size=_of_group(self.runtime.page_size, group) if paged else None,
-                window=max(windows) if all(windows) else None,
+                masks=[self.layers[name].first_seen for name in names],
             )
         return pools
 

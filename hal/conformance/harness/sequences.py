@@ -18,9 +18,10 @@ class FreeList:
     """The pages of one cache group, or its slots when `page_size` is None."""
 
     def __init__(
-        self, layers: list[str], size: int, page_size: int | None, window: int | None
+        self, layers: list[str], size: int, page_size: int | None, masks: list[Callable[[int], int]]
     ) -> None:
-        self.layers, self.size, self.page_size, self.window = layers, size, page_size, window
+        """Each of `masks` gives the first key that one layer's query at a position sees."""
+        self.layers, self.size, self.page_size, self.masks = layers, size, page_size, masks
         # The two ends go first: that is where a clamped or wrapped index lands.
         middle = random.Random(size).sample(range(1, size - 1), max(size - 2, 0))
         self.free = [*middle, 0, size - 1][-size:]
@@ -30,9 +31,9 @@ class FreeList:
         places.extend(self.free.pop() for _ in range(wanted - len(places)))
 
     def table(self, places: list[int], past: int, end: int) -> list[int]:
-        """A row's page table, with junk behind its window and after its end."""
+        """A row's page table, with junk behind its window or chunk and after its end."""
         assert self.page_size
-        first = max(past - self.window + 1, 0) // self.page_size if self.window else 0
+        first = min(first_seen(past) for first_seen in self.masks) // self.page_size
         last = -(-end // self.page_size)
         behind = [JUNK[index % len(JUNK)] for index in range(first)]
         return [*behind, *places[first:last], *JUNK[: end % 3]]

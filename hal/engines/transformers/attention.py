@@ -65,7 +65,21 @@ def attention_changes(model: Any, specs: Mapping[str, hal.Spec]) -> list[tuple[A
         if latent and hasattr(module, "expand_kv"):
             # Left unexpanded, the latent and the rotary key arrive in place of keys and values.
             changes.append((module, "expand_kv", lambda latent, k_rope: (latent, k_rope)))
+        if scales_by_position(module):
+            changes.append((module, "attn_temperature_tuning", False))
     return changes
+
+
+def scales_by_position(module: Any) -> bool:
+    """Llama 4's layers without rotary embedding do, and count positions from the call's start."""
+    return bool(getattr(module, "attn_temperature_tuning", False)) and not module.use_rope
+
+
+def scaled_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """What such a module would have made of q [T, H, D], had it known the positions [1, T]."""
+    periods = ((positions[0].float() + 1) / module.floor_scale).floor()
+    scaled: Tensor = q * (periods.log1p() * module.attn_scale + 1)[:, None, None]
+    return scaled.to(q.dtype)
 
 
 def attend(

@@ -13,7 +13,7 @@ from hal.engines.transformers.library import import_transformers
 from hal.engines.transformers.lockstep import STEP_TOKENS, Lockstep, Options
 from hal.engines.transformers.model import lock_of
 from hal.engines.transformers.options import rotary_limit
-from hal.engines.transformers.padded import Packed, pack
+from hal.engines.transformers.padded import Packed, marks_images, pack
 
 _REFUSED_SETTINGS = (
     "assistant_early_exit",
@@ -64,7 +64,11 @@ def generate(
             drafts=_count(generation_config, "prompt_lookup_num_tokens"),
             new_tokens=max(1, max_length - input_ids.shape[1]),
         )
-        with lock_of(model), closing(Lockstep(model, driver=driver, eager=eager)) as batch:
+        images = marks_images(model_kwargs)
+        with (
+            lock_of(model),
+            closing(Lockstep(model, driver=driver, eager=eager, images=images)) as batch,
+        ):
             device, listed = batch.driver.device, batch.model.listed
             prompts = pack(
                 input_ids, model_kwargs, config=model.config, device=device, listed=listed

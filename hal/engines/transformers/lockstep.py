@@ -51,16 +51,24 @@ class Lockstep:
     The first two return logits [rows, vocabulary], which last until the next call.
     """
 
-    def __init__(self, module: Any, *, driver: hal.Driver | None, eager: bool) -> None:
+    def __init__(
+        self, module: Any, *, driver: hal.Driver | None, eager: bool, images: bool
+    ) -> None:
         self._module, self._eager = module, eager
-        self._choice: Hashable = type(driver).__name__, getattr(driver, "device", None), eager
+        self._choice: Hashable = (
+            type(driver).__name__,
+            getattr(driver, "device", None),
+            eager,
+            images,
+        )
         self._runner: Runner | None = None
         idle = _IDLE.pop(module, None)
         if idle is not None and idle.key == self._key():
             self._runner = idle.runner
             self.driver, self.model = idle.runner.runtime.driver, idle.runner.model
         else:
-            self.driver, self.model = driver_for(device_of(module), driver), PackedModel(module)
+            self.driver = driver_for(device_of(module), driver)
+            self.model = PackedModel(module, images=images)
         self._sequences: list[hal.Sequence] = []
         self._generated: list[Tensor] = []
         self._room = 0  # new tokens for which the caches were made
@@ -167,13 +175,17 @@ class Lockstep:
     def _prefill(self, runner: Runner, packed: Packed) -> Tensor:
         logits = []
         for begin, end in packed.steps(self._options.step_tokens):
-            rows, keep, tokens = [], [], 0
+            rows: list[Row] = []
+            keep, ranges, tokens = [], [], 0
             for row, start, stop in pieces(packed.lengths, begin, end):
+                ranges += [(len(rows), a, b) for at, a, b in packed.image_ranges if at == row]
                 rows.append(Row(self._sequences[row], [0] * (stop - start)))
                 tokens += stop - start
                 if stop == packed.lengths[row]:
                     keep.append(tokens - 1)
-            step = runner.pool.plan(rows)
+            step = runner.pool.plan(
+                rows, bidirectional=ranges if self.model.bidirectional else None
+            )
             logits.append(runner.run(step, keep=keep, **packed.inputs(begin, end)))
         return torch.cat(logits)
 

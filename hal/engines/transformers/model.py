@@ -81,18 +81,24 @@ class PackedModel:
         listed: Whether the specs come from the table of families, and not from a probe.
     """
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, *, images: bool = False) -> None:
         self._module = weakref.ref(module)
         self.dtype: torch.dtype = module.dtype
         description = describe(module.config)
         self.listed = description is not None
-        self.layers = description.specs() if description else probe(module)
+        self.layers = description.specs(images=images) if description else probe(module)
         self.shared = description.shared() if description else {}
         self._attention_layers = [name for name in self.layers if name.endswith(".attn")]
         self._recurrent_layers = find_recurrent_layers(module, self.layers)
         self._changes = attention.attention_changes(module, self.layers)
+        self._scaled_by_position = set(filter(attention.scales_by_position, module.modules()))
         own = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._keeps_logits = "logits_to_keep" in inspect.signature(own.forward).parameters
+
+    @property
+    def bidirectional(self) -> bool:
+        """Whether an image's tokens see each other in any layer."""
+        return any(isinstance(x, hal.Attention) and x.bidirectional for x in self.layers.values())
 
     @property
     def module(self) -> Any:
@@ -104,7 +110,7 @@ class PackedModel:
         `inputs` are the model's own, such as `input_ids` and `position_ids`, each of one sequence.
         """
         module = self.module
-        calls = _Calls(self, step)
+        calls = _Calls(self, step, positions=inputs["position_ids"])
         forwards = [
             (layer.module, "forward", partial(calls.recurrent, layer))
             for layer in self._recurrent_layers
@@ -129,8 +135,8 @@ class PackedModel:
 class _Calls:
     """What the modules call in one forward pass. Attention layers are known by their order."""
 
-    def __init__(self, model: PackedModel, step: hal.Step) -> None:
-        self._model, self._step = model, step
+    def __init__(self, model: PackedModel, step: hal.Step, *, positions: Tensor) -> None:
+        self._model, self._step, self._positions = model, step, positions
         self._thread = threading.get_ident()
         self.attention_calls = 0
         self.recurrent_calls = 0
@@ -162,6 +168,8 @@ class _Calls:
         q = _as(query[0].transpose(0, 1), model.dtype)
         k = _as(key[0].transpose(0, 1), model.dtype)
         v = _as(value[0].transpose(0, 1), model.dtype)
+        if module in model._scaled_by_position:
+            q = attention.scaled_by_position(module, q, self._positions)
         if isinstance(spec, hal.LatentAttention):
             project = module.kv_b_proj
             out = attention.attend_latent(self._step, name, spec, project, q, k, v, keywords)

@@ -10,7 +10,7 @@ from hal.models.description import Description, is_listed
 _FIXED_ROTARY = ("default", "linear", "llama3", "proportional", "yarn")
 # Beyond some length, these choose their frequencies by the longest position in the call.
 _GROWING_ROTARY = ("dynamic", "longrope")
-_ATTENTION_TYPES = ("full_attention", "sliding_attention")
+_ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def describe(config: Any) -> Description | None:

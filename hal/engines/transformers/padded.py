@@ -12,6 +12,7 @@ from hal import HalError
 _CACHES = ("cache", "past_key_values", "cache_params")
 _HANDLED = {"attention_mask", "position_ids", "inputs_embeds", "logits_to_keep", "use_cache"}
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 0 for text
+_PICTURE_TYPES = (1, 2)  # an image, and a video's frame
 _IMAGES = (
     "mm_encoder_outputs",
     "pixel_values",
@@ -31,6 +32,7 @@ class Packed:
         positions: [1, T], or [axes, 1, T] where an image's tokens have several.
         images: The inputs for the one step that runs `image_tokens`.
         image_tokens: From the first token of any image to the last.
+        image_ranges: (row, start, end) of each image, by the types of the tokens.
     """
 
     lengths: list[int]
@@ -38,6 +40,7 @@ class Packed:
     positions: Tensor
     images: dict[str, Any] = field(default_factory=dict)
     image_tokens: range = range(0)
+    image_ranges: list[tuple[int, int, int]] = field(default_factory=list)
 
     def steps(self, size: int) -> list[tuple[int, int]]:
         """(begin, end) of steps of that many tokens. The images' step is as long as it must be."""
@@ -62,6 +65,11 @@ class Packed:
         return self.positions.flatten(0, -2)[-1, ends - 1] + 1
 
 
+def marks_images(given: Mapping[str, Any]) -> bool:
+    """Whether the types of the tokens say that some are an image's."""
+    return any(given.get(name) is not None and given[name].any() for name in _TOKEN_TYPES)
+
+
 def pack(
     input_ids: Tensor, given: Mapping[str, Any], *, config: Any, device: torch.device, listed: bool
 ) -> Packed:
@@ -82,12 +90,17 @@ def pack(
     positions = given["position_ids"].to(device) if "position_ids" in given else kept.cumsum(1) - 1
     positions = positions.expand(*positions.shape[:-2], *kept.shape)[..., kept].unsqueeze(-2)
     images = {name: given[name] for name in _IMAGES if name in given}
+    lengths = kept.sum(1).tolist()
+    pictured = torch.zeros(sum(lengths), dtype=torch.bool)
+    for name in by_token.keys() & _TOKEN_TYPES:
+        pictured |= torch.isin(by_token[name][0].cpu(), torch.tensor(_PICTURE_TYPES))
     return Packed(
-        lengths=kept.sum(1).tolist(),
+        lengths=lengths,
         by_token=by_token,
         positions=positions,
         images=images,
-        image_tokens=_image_tokens(by_token, config) if images else range(0),
+        image_tokens=_hull(pictured | _filled(by_token, config) if images else pictured),
+        image_ranges=_runs(pictured, lengths),
     )
 
 
@@ -123,10 +136,24 @@ def _real_tokens(mask: Tensor | None, shape: torch.Size) -> Tensor:
     return kept
 
 
-def _image_tokens(by_token: Mapping[str, Tensor], config: Any) -> range:
+def _filled(by_token: Mapping[str, Tensor], config: Any) -> Tensor:
+    """Which tokens the model may replace with an image's features."""
     if "input_ids" not in by_token:
-        return range(by_token["inputs_embeds"].shape[1])
-    places = (by_token["input_ids"][0] == config.image_token_id).nonzero()[:, 0].tolist()
-    if not places:
+        return torch.ones(by_token["inputs_embeds"].shape[1], dtype=torch.bool)
+    filled: Tensor = by_token["input_ids"][0].cpu() == config.image_token_id
+    if not filled.any():
         raise HalError("there are images, and input_ids has no image token")
-    return range(places[0], places[-1] + 1)
+    return filled
+
+
+def _hull(marked: Tensor) -> range:
+    places = marked.nonzero()[:, 0].tolist()
+    return range(places[0], places[-1] + 1) if places else range(0)
+
+
+def _runs(marked: Tensor, lengths: list[int]) -> list[tuple[int, int, int]]:
+    runs = []
+    for row, own in enumerate(marked.split(lengths) if marked.any() else ()):
+        edges = torch.nn.functional.pad(own, (1, 1)).diff().nonzero().view(-1, 2)
+        runs += [(row, start, end) for start, end in edges.tolist()]
+    return runs

@@ -146,9 +146,12 @@ def _read_mask(mask: _Mask, context: int, index: int) -> dict[str, int]:
     if (visible == causal).all():
         return {}
     window = int(visible[-1].sum())
-    if (visible == causal & (queries - keys < window)).all():
+    if window and (visible == causal & (queries - keys < window)).all():
         return {"window": window}
-    raise _Unserved(f"the mask of layer {index} is neither causal nor a sliding window")
+    chunk = mask.local_size
+    if chunk and (visible == causal & (queries // chunk == keys // chunk)).all():
+        return {"chunk": chunk}
+    raise _Unserved(f"the mask of layer {index} is neither causal, nor a window, nor in chunks")
 
 
 def _spec(call: _Call, mask_fields: dict[str, Any], index: int) -> hal.Attention:
@@ -195,7 +198,7 @@ def _compare_with_eager(call: _Call, spec: hal.Attention, index: int) -> None:
     mask = torch.full((1, 1, _TOKENS, _TOKENS), -torch.inf, device=device).triu(1)
     with torch.autocast(device.type, enabled=False):
         theirs = eager(call.module, q, k, v, mask, **(call.keywords | {"dropout": 0.0}))[0][0]
-    causal = replace(spec, window=None)
+    causal = replace(spec, window=None, chunk=None)
     q, k, v = (x[0].transpose(0, 1).cpu() for x in (q, k, v))
     sinks = call.keywords.get("s_aux")
     ours, _ = causal.reference(q, k, v, sinks=None if sinks is None else sinks.cpu())

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from typing_extensions import override
+from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, MLAAttentionImpl
 
@@ -40,6 +41,8 @@ class PagedImpl(AttentionImpl):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.window, self.soft_cap = scale, sliding_window, logits_soft_cap or None
         self.kv_cache_dtype, self.sinks = kv_cache_dtype, sinks
+        model = get_current_vllm_config().model_config
+        self._has_images = model is not None and model.is_mm_prefix_lm
         self.shares = kv_sharing_target_layer_name
         self.fp8: torch.dtype | None = None  # vLLM allocates such a cache as bytes
         if kv_cache_dtype.startswith("fp8"):
@@ -57,6 +60,8 @@ class PagedImpl(AttentionImpl):
             soft_cap=self.soft_cap,
             sinks=self.sinks is not None,
             cache_dtype=self.fp8 or layer.kv_cache_torch_dtype,
+            chunk=getattr(layer, "attention_chunk_size", None),
+            bidirectional=self._has_images and layer.use_mm_prefix,
         )
 
     def parts(self, cache: Tensor) -> dict[str, Tensor]:

@@ -3,14 +3,20 @@
 from typing import Any
 
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from hal.engines.vllm.attention import LatentBackend, LatentLayer, PagedBackend
+from hal.engines.vllm.overrides import replace_attribute
 from hal.engines.vllm.refusals import refusal
 from hal.engines.vllm.state import StateLayer
 
 # A subclass of a layer or of a backend changes the mask or the cache, so types must be exact.
-BACKENDS = {Attention: PagedBackend, MLAAttention: LatentBackend}
+BACKENDS = {
+    Attention: PagedBackend,
+    ChunkedLocalAttention: PagedBackend,
+    MLAAttention: LatentBackend,
+}
 KIMI_LATENT = "vllm.models.kimi_k3.nvidia.mla.MultiHeadLatentAttention"
 
 
@@ -22,6 +28,9 @@ def cached_layers(config: Any) -> dict[str, Any]:
 def adopt_layers(config: Any) -> None:
     """Give hal's subclass to the layers that vLLM does not let a plugin replace."""
     for layer in cached_layers(config).values():
+        if type(layer) is ChunkedLocalAttention and issubclass(layer.attn_backend, PagedBackend):
+            # vLLM's subclass cuts each row into one for every chunk, and rules out whole graphs.
+            replace_attribute(layer, "attn_backend", PagedBackend)
         if f"{type(layer).__module__}.{type(layer).__name__}" == KIMI_LATENT:
             from hal.engines.vllm.kimi import KimiLatent  # which loads all of that model's code
 

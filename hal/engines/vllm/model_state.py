@@ -126,9 +126,21 @@ class HalModelState(DefaultModelState):
             return
         self._scheduled = input_batch
         self._batch = self._tables.describe(input_batch, block_tables, num_computed_tokens)
+        if ranges := self._image_ranges(input_batch):
+            self._batch = replace(self._batch, bidirectional=ranges)
         if self._warming_up:  # no slot holds the histories that vLLM makes up
             fresh = np.zeros(input_batch.num_reqs, np.int64)
             self._batch = replace(self._batch, past=fresh, known_past=None, snapshots={})
+
+    def _image_ranges(self, input_batch: Any) -> list[tuple[int, int, int]]:
+        """Of the rows that are in their prompts. vLLM's ranges include their last token."""
+        if not self.mm_prefix_ranges:
+            return []
+        return [
+            (row, first, last + 1)
+            for row in np.flatnonzero(input_batch.is_prefilling_np).tolist()
+            for first, last in self.mm_prefix_ranges.get(input_batch.req_ids[row], ())
+        ]
 
     @override
     def prepare_attn(

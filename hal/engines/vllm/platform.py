@@ -39,6 +39,10 @@ class HalPlatform(Platform):
         refusals.check_config(vllm_config, cls.worker)
         replace_attribute(vllm_config.parallel_config, "worker_cls", cls.worker)
         scheduling = vllm_config.scheduler_config
+        model = vllm_config.model_config
+        if model is not None and model.is_mm_prefix_lm and scheduling.is_multimodal_model:
+            # An image's first tokens see its last, so they must run in one step.
+            replace_attribute(scheduling, "disable_chunked_mm_input", True)
         if scheduling.scheduler_cls is None and vllm_config.diffusion_config is None:
             replace_attribute(scheduling, "scheduler_cls", f"{_PACKAGE}.scheduler.make_scheduler")
         # vLLM keys its compiled graphs on this. Those for hal hold no cache write, and would be

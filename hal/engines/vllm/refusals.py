@@ -21,11 +21,11 @@ _SERVED = {
     "use_mla",
     "has_sink",
     "has_sliding_window",
+    "use_mm_prefix",
     "use_kv_connector",  # checked with the options
 }
 _ASKED = {
     "use_sparse": "sparse attention",
-    "use_mm_prefix": "attention in both directions inside an image",
     "use_per_head_quant_scales": "a cache scale for each head",
     "use_non_causal": "attention that is not causal",
     "use_rswa": "a window that keeps the prompt in view",
@@ -138,6 +138,8 @@ def check_attention(selected: Any, asked: Any) -> None:
         raise refusal(f"{getattr(kind, 'value', kind)} attention: it serves decoders")
     if (stored := fields.pop("kv_cache_dtype") or "auto") not in CACHE_DTYPES:
         raise refusal(_cache_dtype(stored))
+    if asked.use_mla and asked.use_mm_prefix:
+        raise refusal("MLA that attends in both directions inside an image")
     if asked.use_mla and stored.startswith("fp8"):
         raise refusal("an fp8 cache for MLA: it does not quantise the rotary key, and vLLM does")
     for name, value in fields.items():

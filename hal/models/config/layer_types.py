@@ -8,7 +8,7 @@ from hal.models.config.fields import Fields, shown
 
 MOST_LAYERS = 1024
 
-LayerType: TypeAlias = Literal["full", "sliding", "state", "both", "none"]
+LayerType: TypeAlias = Literal["full", "sliding", "chunked", "state", "both", "none"]
 Rule: TypeAlias = Callable[[Fields], list[LayerType]]
 
 # Only the family tells which recurrence "linear_attention" means.
@@ -18,6 +18,7 @@ _WORDS: dict[Any, LayerType] = {
     "indexed_attention": "full",
     "deepseek_sparse_attention": "full",
     "sliding_attention": "sliding",
+    "chunked_attention": "chunked",
     "linear_attention": "state",
     "mamba": "state",
     "conv": "state",
@@ -112,6 +113,16 @@ def qwen_delta(fields: Fields) -> list[LayerType]:
 
 def smollm3(fields: Fields) -> list[LayerType]:
     return no_rule(fields) if _uses_window(fields) else all_full(fields)
+
+
+def llama4(fields: Fields) -> list[LayerType]:
+    """The layers with rotary embedding attend in chunks. By default every fourth has none."""
+    if not fields.nullable_size("attention_chunk_size"):
+        return all_full(fields)
+    if fields.values.get("no_rope_layers"):  # which, despite its name, has 1 for rotary
+        return translate(fields, "no_rope_layers", {0: "full", 1: "chunked"})
+    key = fields.given("no_rope_layer_interval")
+    return _every_nth_is_full(fields, fields.size(key) if key else 4, others="chunked")
 
 
 def mimo(fields: Fields) -> list[LayerType]:

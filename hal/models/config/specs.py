@@ -31,6 +31,7 @@ class LayerConfig:
     type: LayerType
     ranks: int
     cache_dtype: torch.dtype | None
+    images: bool  # whether prompts have any
 
     def heads(self, *keys: str, repeat: bool = False) -> int:
         """One rank's heads. With `repeat`, ranks that outnumber them each keep a copy of one."""
@@ -63,6 +64,7 @@ def attention(layer: LayerConfig, *, head_dim: int | None = None, **options: Any
         kv_heads=layer.heads(kv_key, repeat=True),
         head_dim=head_dim or fields.size("head_dim", "attention_head_dim"),
         window=fields.size("sliding_window") if layer.type == "sliding" else None,
+        chunk=fields.size("attention_chunk_size") if layer.type == "chunked" else None,
         cache_dtype=layer.cache_dtype,
         **options,
     )
@@ -101,12 +103,16 @@ def gemma2(layer: LayerConfig) -> Specs:
 
 
 def gemma3(layer: LayerConfig) -> Specs:
-    return attention(layer, scale=layer.fields.number("query_pre_attn_scalar") ** -0.5)
+    scale = layer.fields.number("query_pre_attn_scalar") ** -0.5
+    return attention(layer, scale=scale, bidirectional=layer.images)
 
 
 def gemma4(layer: LayerConfig) -> Specs:
     fields = layer.fields
-    if layer.type == "sliding" or fields.given("per_layer_config"):
+    if layer.type == "sliding":
+        both_ways = layer.images and fields.values.get("use_bidirectional_attention") == "vision"
+        return attention(layer, scale=1.0, bidirectional=both_ways)
+    if fields.given("per_layer_config"):
         return attention(layer, scale=1.0)
     if fields.flag("attention_k_eq_v") and fields.given("num_global_key_value_heads"):
         heads = fields.size("num_global_key_value_heads")

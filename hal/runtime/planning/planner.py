@@ -1,7 +1,7 @@
 """The lanes of a runtime, and planning a step on one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hal.batch import Batch, snapshot_rows
+from hal.batch import Batch, bidirectional_ranges, snapshot_rows
 from hal.cache.budget import round_up
 from hal.cache.groups import Group
 from hal.cache.storage import allocate_bytes
 from hal.errors import INT32_MAX, HalError, require_int, require_names
 from hal.limits import Bucket, Limits, check_bucket
+from hal.ops.attention import Attention
 from hal.ops.base import Role
 from hal.plugins.driver import Driver
 from hal.plugins.tables import Tables
@@ -31,6 +32,7 @@ from hal.runtime.planning.admission import (
     admit_whole,
 )
 from hal.runtime.planning.lane import Lane
+from hal.runtime.planning.ranges import tokens_ahead
 from hal.runtime.planning.schedule import Scheduler, bounds, table_ints
 from hal.utils.fields import as_ints, largest
 from hal.utils.tensors import SCRATCH_ALIGN
@@ -57,6 +59,8 @@ class Planner:
         self._context, self._limits, self._groups = context, context.limits, context.groups
         self._layer_sets = list(dict.fromkeys(context.layer_sets.values()))
         self._device = context.driver.device
+        specs = (layer.spec for layer in context.layers.values())
+        self._bidirectional = any(isinstance(x, Attention) and x.bidirectional for x in specs)
         self._ragged = any(layers.group is None for layers in self._layer_sets)
         lanes, sizes = self._limits.lanes, self._table_sizes()
         if (entries := lanes * sum(sizes.values())) > MOST_ENTRIES:
@@ -132,6 +136,8 @@ class Planner:
             (live, pages, slots), copies = self._admit_on_device(batch, lane, chosen, options)
         else:
             live, pages, slots = self._admit(batch, bucket, chosen, check)
+        if batch.bidirectional is not None:
+            live = replace(live, ahead=tokens_ahead(batch, live, served=self._bidirectional))
         keys, key_total = admit_keys(batch, live, limits, options.most_keys)
         for group, found in slots.items():
             admit_state(group, live, found, limits, bucket)
@@ -190,6 +196,10 @@ class Planner:
 
     def _needs_values(self, batch: Batch, bucket: Bucket | None, chosen: Sequence[Group]) -> bool:
         """Whether the host must read a field that is on the device to plan this step."""
+        if batch.bidirectional is not None:
+            unknown = device_fields.unknown_rows(batch) & (as_ints("new", batch.new) > 0)
+            if unknown[bidirectional_ranges(batch, len(unknown))[:, 0]].any():
+                return True
         saving = snapshot_rows(batch)
         readers = [
             (role, kernel)

@@ -127,6 +127,7 @@ class Scheduler:
             keys=base,
             places=places,
             bucket=self._bounds.get("short"),
+            ahead=live.ahead,
             whole=live,
         )
         return [("short", rows)]
@@ -144,6 +145,7 @@ class Scheduler:
                     new=live.new[chosen],
                     past=live.past[chosen],
                     keys=base[chosen],
+                    ahead=None if live.ahead is None else live.ahead[chosen.repeat(live.new)],
                     places=self._past_places(chosen),
                     bucket=self._bounds.get(role),
                 )
