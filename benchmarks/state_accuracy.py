@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -20,17 +21,27 @@ import hal
 from hal.bench.check import STATE_BOUND
 from hal.bench.draw import Draw
 from hal.bench.measure import is_reduced, measure, sized
-from hal.bench.mixers import LAYER, Delta, Lightning, Mamba2, mixer_for
+from hal.bench.mixers import LAYER, mixer_for
 from hal.bench.state import Sequences
 from hal.bench.timer import uses_graphs
 from hal.bench.worker import Failure, compile_in_parallel
 from hal.bench.workloads import Workload, named
 
 STATE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-SCANS: dict[str, type[Mamba2 | Lightning | Delta]] = {
-    "mamba2": Mamba2,
-    "lightning": Lightning,
-    "delta": Delta,
+HEADS = 8
+# Each layer of the long sequence has heads of each kind. Only the delta rule has the last.
+GATES = {
+    "usual gates": slice(0, 2),
+    "gates near 0": slice(2, 4),
+    "no decay": slice(4, 6),
+    "no decay, β to 2": slice(6, 8),
+}
+RATES = (0.1, 0.01, 1e-4, 1e-5, 0, 0, 0, 0)  # by head: about the log-decay of a token, negated
+LONG_LAYERS: dict[str, hal.Mamba2 | hal.LinearAttention | hal.GatedDelta] = {
+    "mamba2": hal.Mamba2(HEADS, 64, 128, 1),
+    "lightning": hal.LinearAttention(HEADS, 128, 128),
+    "delta": hal.GatedDelta(HEADS, HEADS // 2, 128, 128),
+    "kda": hal.GatedDelta(HEADS, HEADS, 128, 128, per_channel=True),
 }
 SCRATCH_BOUND = 0.25  # of the size of x
 SCALING_BOUND = 11.0  # for ten times the tokens
@@ -47,55 +58,125 @@ class Line:
 Measuring = Callable[[hal.Driver], Iterator[Line]]
 
 
-def _long_row(layer: str, driver: hal.Driver) -> Workload:
-    w = sized(named(f"{layer}-prefill/1x8192"), driver)
-    return replace(w, new=(192 if is_reduced(driver) else 32768,))
+def _open(driver: hal.Driver, w: Workload) -> Sequences:
+    return Sequences(w, mixer_for(w, Draw(driver.device)), driver)
 
 
-def _open(driver: hal.Driver, w: Workload, state_dtype: torch.dtype | None = None) -> Sequences:
-    draw = Draw(driver.device)
-    if state_dtype is None:
-        return Sequences(w, mixer_for(w, draw), driver)
-    return Sequences(w, SCANS[w.layer](w, draw, state_dtype), driver)
+def _lengths(driver: hal.Driver) -> tuple[int, int]:
+    """Of the long sequence: its prefill, and its decode steps."""
+    return (96, 20) if is_reduced(driver) else (32768, 16384)
 
 
-def _compile(driver: hal.Driver, w: Workload, state_dtype: torch.dtype | None) -> None:
-    _open(driver, w, state_dtype)
+def _open_long(driver: hal.Driver, layers: list[tuple[str, torch.dtype]]) -> hal.Runtime:
+    prompt, steps = _lengths(driver)
+    specs = {f"{n}/{dtype}": replace(LONG_LAYERS[n], state_dtype=dtype) for n, dtype in layers}
+    limits = hal.Limits(rows=1, tokens=prompt, context=prompt + steps)
+    return driver.open(specs, limits, dtype=torch.bfloat16, num_slots=1)
 
 
-def accuracy(layer: str, driver: hal.Driver) -> Iterator[Line]:
-    """One long sequence: a prefill in one step, then decode steps."""
-    w = _long_row(layer, driver)
-    steps, tail = (20, 32) if is_reduced(driver) else (4096, 256)
-    # Every dtype draws the same inputs, so the slow reference runs once for each stage.
-    expected: list[tuple[Tensor, Tensor]] = []
-    for dtype in STATE_DTYPES:
-        sequences = _open(driver, w, dtype)
-        sequences.advance(w.new)
-        stages = sequences.stretches()
-        sequences.start_decoding()
-        for _ in range(steps):
-            sequences.advance([1])
-        stages += sequences.stretches()
-        if not expected:
-            state = sequences.first_states[0]
-            for stage in stages:
-                out, state = sequences.mixer.reference(stage.tokens, state)
-                expected.append((out, state))
+class LongLayer:
+    """A layer's inputs for the whole of the long sequence, and its outputs by state dtype."""
 
-        names = f"{w.new[0]}-token prefill", f"{steps} more decode steps"
-        for name, stage, (out, state) in zip(names, stages, expected, strict=True):
-            whole = sequences.compare([stage], [(out, state)])
-            end = sequences.compare([replace(stage, out=stage.out[-tail:])], [(out[-tail:], state)])
-            what = f"{layer}, {str(dtype).removeprefix('torch.')} state, {name}"
-            value = f"output {whole.errors['output']:.1e}, its end {end.errors['output']:.1e}, "
-            value += f"state {end.errors['state']:.1e}"
-            if not whole.finite:
-                yield Line(what, value, "finite", False)
-            elif dtype == torch.float32:
-                yield Line(what, value, f"< {STATE_BOUND:.0e}", not whole.faults + end.faults)
-            else:
-                yield Line(what, value)
+    def __init__(self, name: str, length: int, draw: Draw) -> None:
+        self.name, self.spec = name, LONG_LAYERS[name]
+        rates, spec = torch.tensor(RATES, device=draw.device), self.spec
+
+        def normal(*shape: int) -> Tensor:
+            return draw.normal(length, *shape)
+
+        if isinstance(spec, hal.Mamba2):
+            self._method, self._fixed = "mamba2", {"A": -rates}
+            B, C = normal(1, spec.state_size), normal(1, spec.state_size)
+            self._tokens = {"x": normal(HEADS, spec.head_dim), "dt": normal(HEADS), "B": B, "C": C}
+        elif isinstance(spec, hal.LinearAttention):
+            self._method, self._fixed = "linear_attention", {"slopes": rates}
+            self._tokens = {letter: normal(HEADS, spec.key_dim) for letter in "qkv"}
+        else:
+            self._method, self._fixed = "gated_delta", {}
+            g = -draw.uniform(length, HEADS, spec.key_dim if spec.per_channel else 1)
+            beta = draw.uniform(length, HEADS)
+            beta[:, GATES["no decay, β to 2"]] *= 2
+            self._tokens = {letter: normal(spec.key_heads, spec.key_dim) for letter in "qk"}
+            self._tokens["v"] = normal(HEADS, spec.value_dim)
+            self._tokens |= {"g": (g * rates[:, None]).squeeze(2), "beta": beta}
+        values = self._tokens["x" if isinstance(spec, hal.Mamba2) else "v"]
+        self.outputs = {dtype: torch.full_like(values, torch.nan) for dtype in STATE_DTYPES}
+
+    def run(self, step: hal.Step, tokens: Tensor) -> None:
+        inputs = {name: x[tokens] for name, x in self._tokens.items()} | self._fixed
+        for dtype, outputs in self.outputs.items():
+            outputs[tokens] = getattr(step, self._method)(f"{self.name}/{dtype}", **inputs)
+
+    def reference(self, tokens: slice, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        inputs = {name: x[tokens] for name, x in self._tokens.items()}
+        return self.spec.reference(**inputs, **self._fixed, state=state)
+
+
+def accuracy(driver: hal.Driver) -> Iterator[Line]:
+    """One long sequence: a prefill in one step, then decode steps, of all layers at once."""
+    (prompt, steps), draw = _lengths(driver), Draw(driver.device)
+    layers = [LongLayer(name, prompt + steps, draw) for name in LONG_LAYERS]
+    runtime = _open_long(driver, list(product(LONG_LAYERS, STATE_DTYPES)))
+    token = torch.zeros(1, dtype=torch.int64, device=driver.device)
+
+    def decode(step: hal.Step) -> None:
+        for layer in layers:
+            layer.run(step, token)
+        token.add_(1)
+
+    bucket = hal.Bucket(rows=1, tokens=1, max_new=1)
+    replay = runtime.capture(decode, bucket) if runtime.can_capture(bucket) else None
+    step = runtime.plan(hal.Batch([0], [prompt], slots=[0]))
+    for layer in layers:
+        layer.run(step, torch.arange(prompt, device=driver.device))
+    exports = [runtime.export_sequence(prompt, slot=0)]
+    token.fill_(prompt)
+    for past in range(prompt, prompt + steps):
+        batch = hal.Batch([past], [1], slots=[0])
+        if replay:
+            replay(batch)
+        else:
+            decode(runtime.plan(batch))
+    exports.append(runtime.export_sequence(prompt + steps, slot=0))
+
+    stages = {f"{prompt}-token prefill": slice(prompt), f"{steps} more steps": slice(prompt, None)}
+    for layer in layers:
+        state = None
+        for (stage, tokens), exported in zip(stages.items(), exports, strict=True):
+            out, state = layer.reference(tokens, state)
+            for dtype, outputs in layer.outputs.items():
+                found = outputs[tokens], exported[f"{layer.name}/{dtype}/state"].to(state.device)
+                yield from _errors(layer, dtype, stage, found, (out, state))
+
+
+def _errors(
+    layer: LongLayer,
+    dtype: torch.dtype,
+    stage: str,
+    found: tuple[Tensor, Tensor],
+    expected: tuple[Tensor, Tensor],
+) -> Iterator[Line]:
+    """For each kind of head, its worst. A 16-bit state has no bound but to stay finite."""
+
+    def by_head(got: Tensor, want: Tensor) -> Tensor:
+        error: Tensor = (got - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
+        return error
+
+    got, want = found[0].transpose(0, 1), expected[0].transpose(0, 1)
+    end = by_head(got[:, -256:], want[:, -256:])
+    errors = torch.stack([by_head(got, want), end, by_head(found[1], expected[1])])
+    for gates, heads in GATES.items():
+        if "β" in gates and not isinstance(layer.spec, hal.GatedDelta):
+            continue
+        worst = errors[:, heads].amax(1)
+        what = f"{layer.name}, {str(dtype).removeprefix('torch.')} state, {gates}, {stage}"
+        value = "output {:.1e}, its end {:.1e}, state {:.1e}".format(*worst.tolist())
+        if not worst.isfinite().all():
+            yield Line(what, value, "finite", False)
+        elif dtype == torch.float32:
+            yield Line(what, value, f"< {STATE_BOUND:.0e}", bool(worst.max() < STATE_BOUND))
+        else:
+            yield Line(what, value)
 
 
 def repeatability(w: Workload, driver: hal.Driver) -> Iterator[Line]:
@@ -163,7 +244,8 @@ def _size(w: Workload) -> str:
 def _repeated_workloads() -> list[Workload]:
     names = ["mamba2-prefill/8x2048", "mamba2-prefill/1x8192-tp8", "mamba2-decode/b64"]
     names += ["mamba2-verify/b64x4", "lightning-prefill/8x2048", "lightning-decode/b64"]
-    names += ["delta-prefill/1x8192", "delta-prefill/8x2048", "delta-verify/b64x4"]
+    names += ["delta-prefill/1x8192", "delta-prefill/8x2048"]
+    names += ["delta-decode/b64", "delta-verify/b64x4"]
     row, decode = named("lightning-prefill/1x8192"), named("lightning-decode/b64")
     return [
         *map(named, names),
@@ -174,20 +256,27 @@ def _repeated_workloads() -> list[Workload]:
 
 
 SECTIONS: dict[str, dict[str, Measuring]] = {
-    "accuracy": {layer: partial(accuracy, layer) for layer in SCANS},
+    "accuracy": {"accuracy": accuracy},
     "repeats": {w.id: partial(repeatability, w) for w in _repeated_workloads()},
     "scratch": {"scratch": scratch},
     "scaling": {"scaling": scaling},
 }
 
 
+def _compile(driver: hal.Driver, job: Workload | tuple[str, torch.dtype]) -> None:
+    if isinstance(job, Workload):
+        _open(driver, job)
+    else:
+        _open_long(driver, [job])
+
+
 def precompile(driver: hal.Driver, sections: list[str]) -> None:
-    jobs: list[tuple[Workload, torch.dtype | None]] = []
+    jobs: list[Workload | tuple[str, torch.dtype]] = []
     if "accuracy" in sections:
-        jobs += [(_long_row(layer, driver), dtype) for layer in SCANS for dtype in STATE_DTYPES]
+        jobs += product(LONG_LAYERS, STATE_DTYPES)
     if "repeats" in sections:
-        jobs += [(sized(w, driver), None) for w in _repeated_workloads()]
-    compile_in_parallel(driver, _compile, jobs)
+        jobs += [sized(w, driver) for w in _repeated_workloads()]
+    compile_in_parallel(driver, _compile, [(job,) for job in jobs])
 
 
 def _lines(name: str, measuring: Measuring, driver: hal.Driver) -> Iterator[Line]:
@@ -217,14 +306,14 @@ def main(arguments: list[str] | None = None) -> int:
         precompile(driver, sections)
     remarks = [", emulated"] * driver.emulated + [", reduced sizes"] * is_reduced(driver)
     print(f"Driver {driver.name} on {driver.device}{''.join(remarks)}. Errors are relative.\n")
-    print(f"| {'Measurement':52} | {'Result':50} | {'Bound':7} | {'':6} |")
-    print(f"|{'-' * 54}|{'-' * 52}|{'-' * 9}|{'-' * 8}|")
+    print(f"| {'Measurement':62} | {'Result':50} | {'Bound':7} | {'':6} |")
+    print(f"|{'-' * 64}|{'-' * 52}|{'-' * 9}|{'-' * 8}|")
     failed = False
     for section in sections:
         for name, measuring in SECTIONS[section].items():
             for line in _lines(name, measuring, driver):
                 verdict = {True: "ok", False: "FAILED", None: ""}[line.passed]
-                row = f"| {line.what:52} | {line.value:50} | {line.bound:7} | {verdict:6} |"
+                row = f"| {line.what:62} | {line.value:50} | {line.bound:7} | {verdict:6} |"
                 print(row, flush=True)
                 failed |= line.passed is False
     return int(failed)

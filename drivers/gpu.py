@@ -14,6 +14,7 @@ from hal.plugins import Kernel
 
 from . import torch_kernels
 from .machine import Machine
+from .planes import PlanesCopy, in_planes
 
 NO_TRITON = "Triton is not installed: GPU builds of torch bring it; to emulate, pip install triton"
 
@@ -71,10 +72,22 @@ class TritonDriver(hal.Driver):
     def fp8_dtype(self) -> torch.dtype | None:
         return next(iter(self.machine.fp8), None)
 
+    def layout(
+        self, spec: hal.Spec, limits: hal.Limits, dtype: torch.dtype, page_size: int | None = None
+    ) -> dict[str, hal.Part]:
+        """A float32 checkpoint lies in planes where our kernels can do with the first for a step.
+        A float16 or float32 model needs more bits than that has."""
+        parts = super().layout(spec, limits, dtype, page_size)
+        if type(spec) not in PlanesCopy.specs or parts["state"].dtype != torch.float32:
+            return parts
+        if dtype != torch.bfloat16 or self.machine.declines_ring(parts, limits, dtype):
+            return parts
+        return in_planes(parts)
+
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
         from .triton_kernels import KERNELS  # loads Triton, which listing drivers must not
 
-        return KERNELS
+        return *KERNELS, PlanesCopy
 
     def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
         return torch_kernels.KERNELS

@@ -22,7 +22,7 @@ def rates(groups: Mapping[str, Group], dtype: torch.dtype) -> dict[str, int]:
             spec, size = layer.spec, _unit_bytes(layer) // group.page_size
             if isinstance(spec, RingSpec):
                 recurrent += spec.exported_part(dtype).bytes
-                ring += size - layer.parts["state"].bytes
+                ring += size - layer.standard["state"].bytes
             elif isinstance(spec, StateSpec):
                 conv += spec.exported_part(dtype).bytes
                 ring += size - spec.exported_part(dtype).bytes

@@ -33,5 +33,5 @@ def test_a_result_that_drifts_fails_both_accuracy_and_repeats(main, monkeypatch,
     assert main(["--driver", "cpu", "--only", "accuracy", "--only", "repeats"]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert all("mamba2" in line for line in failed)
-    assert sum("float32 state" in line for line in failed) == 2
+    assert sum("float32 state" in line for line in failed) == 6
     assert sum("1 of 3" in line for line in failed) == 4

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = """attend_shares attend_tiles combine conv delta_decode delta_prefill delta_prepare
-delta_verify gather merge prepare prepare_conv scan_decode scan_prefill summarise write"""
+KERNELS = """attend_shares attend_tiles combine conv_decode conv_prefill delta_decode
+delta_prefill delta_prepare delta_verify gather merge prepare
+prepare_conv scan_decode scan_prefill summarise write"""
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])

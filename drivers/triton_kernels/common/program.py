@@ -41,6 +41,7 @@ TYPE_NAMES = {
     torch.float8_e4m3fnuz: "fp8e4b8",
     torch.float8_e5m2: "fp8e5",
     torch.int32: "i32",
+    torch.int16: "i16",
 }
 FLOAT_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ABSENT = 3

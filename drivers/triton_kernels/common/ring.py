@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
-import hal
-from hal.plugins import SPAN, Cache, Setup
+from hal.plugins import SPAN, Cache, RingSpec, Setup
 
 from ...machine import machine_of
+from ...planes import PLANES
 from .arguments import Counters, Matrices, RingParts, Tokens
 from .program import (
     CHECKS,
@@ -23,9 +24,7 @@ from .program import (
     view_type,
 )
 
-MOST_KEYS, MOST_RING = 256, 64
-
-S = TypeVar("S", bound=hal.Spec)
+S = TypeVar("S", bound=RingSpec)
 
 
 class Layout(NamedTuple):
@@ -33,35 +32,34 @@ class Layout(NamedTuple):
 
     bare: bool
     state_stride: int
+    plane_stride: int
 
 
 def layout_of(cache: Cache) -> Layout:
-    return Layout("position" not in cache, cache["state"].stride(2))
+    bare = "position" not in cache
+    if PLANES in cache:
+        return Layout(bare, cache[PLANES].stride(3), cache[PLANES].stride(2))
+    return Layout(bare, cache["state"].stride(2), 0)
+
+
+def checkpoint_of(cache: Cache) -> Tensor:
+    """[slots, heads, rows, columns]: the state, or its first plane."""
+    return cache[PLANES][:, :, 0] if PLANES in cache else cache["state"]
 
 
 class TritonRing(TritonKernel[S]):
     decays: ClassVar[str]  # the name of the ring's third part
-    checks_spans = True
+    checks_spans = own_layout = bare_state = True
 
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
-        machine, drafts = machine_of(setup.driver), setup.limits.drafts
-        _, ring, keys = setup.parts["ring_keys"].shape
-        if keys > MOST_KEYS:
-            return f"the state is {keys} keys wide, and it takes at most {MOST_KEYS}"
-        if ring > MOST_RING:
-            return f"{drafts} drafts need a ring of {ring}, and it takes at most {MOST_RING}"
-        # Keys and queries of the window, a block of the state, and the window's scores.
-        operands = (2 * ring + 32) * padded(keys) + ring * ring
-        if operands * (2 if setup.dtype == torch.bfloat16 else 4) > machine.shared:
-            return f"{drafts} drafts of {keys} keys pass {machine.shared} bytes of shared memory"
-        return None
+        return machine_of(setup.driver).declines_ring(setup.parts, setup.limits, setup.dtype)
 
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)
         self.groups, self.ring, self.keys = setup.parts["ring_keys"].shape
         self.heads, _, self.values = setup.parts["ring_values"].shape
-        self._names = "state", "position", "ring_keys", "ring_values", self.decays
+        self._names = "position", "ring_keys", "ring_values", self.decays
 
     def shape(self, value_block: int) -> dict[str, Any]:
         """The fields of `RingShape` that the parts and the dtype decide."""
@@ -75,7 +73,7 @@ class TritonRing(TritonKernel[S]):
             "value_block": value_block,
             "slices": cdiv(self.values, value_block),
             "ring": self.ring,
-            **Layout(False, 0)._asdict(),
+            **Layout(False, 0, 0)._asdict(),
             "wide": dtype != torch.bfloat16,
             "precision": "tf32" if dtype == torch.float16 and self.machine.nvidia else "ieee",
             "exact": dtype == torch.float32,
@@ -92,8 +90,9 @@ class TritonRing(TritonKernel[S]):
             part, bound = self.setup.parts[name], [c[name] for c in caches if name in c]
             return view_type(part.dtype, part.shape[-1], strides, bound)
 
+        stored = [cache[PLANES if PLANES in cache else "state"] for cache in caches]
         parts = RingParts(
-            state=Matrices(*type_of("state", 3)),
+            state=Matrices(*view_type(stored[0].dtype, stored[0].shape[-1], 3, stored)),
             position=Counters(*type_of("position", 2)),
             ring_keys=Matrices(*type_of("ring_keys", 3)),
             ring_values=Matrices(*type_of("ring_values", 3)),
@@ -106,9 +105,13 @@ class TritonRing(TritonKernel[S]):
     def bind(self, caches: Sequence[Cache]) -> None:
         self.bound = by_cache(caches, lambda cache: (layout_of(cache), self._parts(cache)))
 
+    def bytes_read(self, layout: Layout) -> int:
+        """Of each cell of the checkpoint, in a step that does not fold."""
+        return 2 if layout.plane_stride else self.spec.checkpoint().dtype.itemsize
+
     def _parts(self, cache: Cache) -> tuple[Any, ...]:
         unused = self.nothing, 0, 0, 0
         span = view(cache[SPAN]) if SPAN in cache else (self.nothing.int(), 0, 0)
         if "position" in cache:
-            return *(view(cache[name]) for name in self._names), span
+            return view(checkpoint_of(cache)), *(view(cache[name]) for name in self._names), span
         return view(cache["state"]), unused[:3], unused, unused, unused, span

@@ -10,8 +10,20 @@ import triton.language as tl
 
 from hal import plugins
 
-from .language import LOG2E, SOURCE, Args, at_token, dot, inline, narrow, rounded, steps, when
-from .span_language import admits, report, store_span
+from .checkpoint_language import load_cells, load_rounded, store_cells
+from .language import (
+    LOG2E,
+    Args,
+    at_token,
+    dot,
+    inline,
+    load_entry,
+    narrow,
+    rounded,
+    steps,
+    when,
+)
+from .span_language import admits_row, load_span, report, store_span
 
 POSITION_TILE = tl.constexpr(plugins.POSITION_TILE)
 # One token's decay is cut off here. Nothing survives it, and sums of decays stay precise.
@@ -32,6 +44,7 @@ class RingShape:
     ring: int
     bare: bool  # the slot has only its state
     state_stride: int  # between its rows: a constant saves a register pair for every load
+    plane_stride: int  # from the state's first plane to its second; 0 if it is stored whole
     # Operands that are computed, unlike those loaded, can pass float16's range. They are
     # bfloat16 in a bfloat16 model, and otherwise float32, at this precision.
     wide: bool
@@ -110,7 +123,21 @@ def load_state(
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     tile, exists = state_tile(state, slot, head, value, S)
-    return tl.load(tile, when(past > 0, exists), 0.0, eviction_policy="evict_first").to(tl.float32)
+    return load_cells(tile, when(past > 0, exists), S)
+
+
+@inline
+def load_rounded_state(
+    state: Args, slot: tl.tensor, head: tl.tensor, value: tl.tensor, past: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """What one step's output needs of it: the first plane, or all of a whole checkpoint."""
+    tile, exists = state_tile(state, slot, head, value, S)
+    if S.plane_stride > 0:
+        x = load_rounded(tile, when(past > 0, exists), S)
+    else:
+        x = load_cells(tile, when(past > 0, exists), S)
+    return x
 
 
 @inline
@@ -128,12 +155,23 @@ def load_position(
 
 
 @inline
+def load_tile_span(
+    parts: Args, source: tl.tensor, head: tl.tensor, first: tl.tensor, past: tl.tensor, checks: Args
+) -> tl.tensor:
+    """Of the tile whose first value is `first`."""
+    cell = at_head(parts.span, source, head) + first // POSITION_TILE
+    return load_span(cell, past != 0, checks)
+
+
+@inline
 def admits_tile(
     parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, rows: Args, checks: Args
 ) -> tl.tensor:
-    """Whether the row continues its source, by the tile whose first value is `first`."""
-    source = tl.load(entry + SOURCE).to(tl.int64)
-    return admits(at_head(parts.span, source, head) + first // POSITION_TILE, entry, rows, checks)
+    """Whether the row continues its source, by that tile. This waits for the span."""
+    row = load_entry(entry)
+    _, past, _, _, _, source = row
+    span = load_tile_span(parts, source, head, first, past, checks)
+    return admits_row(span, row, entry, rows, checks)
 
 
 @inline
@@ -172,7 +210,7 @@ def store_checkpoint(
 ) -> None:  # fmt: skip
     tl.debug_barrier()  # every warp has read the old one
     tile, exists = state_tile(parts.state, slot, head, first + tl.arange(0, state.shape[0]), S)
-    tl.store(tile, narrow(state, parts.state.base.dtype.element_ty), exists)
+    store_cells(tile, state, exists, S)
     store_position(parts, slot, head, first, position, state.shape[0], S)
 
 
@@ -193,6 +231,14 @@ def load_rows(
     base: tl.tensor, live: tl.tensor, column: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
     return tl.load(base[:, None] + column[None, :], live[:, None] & (column[None, :] < width), 0.0)
+
+
+@inline
+def load_columns(
+    base: tl.tensor, live: tl.tensor, row: tl.tensor, height: tl.constexpr
+) -> tl.tensor:
+    """`load_rows`, transposed. The compiler does not load ahead through a `tl.trans`."""
+    return tl.load(base[None, :] + row[:, None], live[None, :] & (row[:, None] < height), 0.0)
 
 
 @inline

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from hal import plugins
 
-from .language import DRAFTS, KEYS, NEW, PAST, SOURCE, Args, inline, when
+from .language import KEYS, PAST, SOURCE, Args, inline, when
 
 DRAFT_BITS = tl.constexpr(plugins.DRAFT_BITS)
 
@@ -35,10 +35,9 @@ def unmarked(entry: tl.tensor, live: tl.tensor, rows: Args, checks: Args) -> tl.
 
 
 @inline
-def admits(cell: tl.tensor, entry: tl.tensor, rows: Args, checks: Args) -> tl.tensor:
-    """Both, for a program that owns one row."""
-    past, new, drafts = tl.load(entry + PAST), tl.load(entry + NEW), tl.load(entry + DRAFTS)
-    span = load_span(cell, past != 0, checks)
+def admits_row(span: tl.tensor, row: Args, entry: tl.tensor, rows: Args, checks: Args) -> tl.tensor:
+    """Both, for a row that `load_entry` gave."""
+    new, past, drafts, _, _, _ = row
     return continues(span, past, new, drafts, checks) & unmarked(entry, past != 0, rows, checks)
 
 

@@ -26,7 +26,16 @@ from ..common.program import (
     view_type,
 )
 from . import tiles
-from .kernel import Channels, Constants, Ring, Spans, Weight, conv, prepare_conv
+from .kernel import (
+    Channels,
+    Constants,
+    Ring,
+    Spans,
+    Weight,
+    conv_decode,
+    conv_prefill,
+    prepare_conv,
+)
 
 WIDEST = 9  # each tap holds a tile of weights and one of inputs in registers
 
@@ -45,7 +54,8 @@ class TritonConv(TritonKernel[hal.CausalConv]):
 
     def __init__(self, setup: Setup[hal.CausalConv]) -> None:
         super().__init__(setup)
-        spec, short = self.spec, setup.role == "short"
+        self._short = short = setup.role == "short"
+        spec = self.spec
         found = tiles.conv(short)
         block = max(found.block, plugins.CHANNEL_TILE)  # or two programs would share a span's cell
         found = found._replace(block=min(block, padded(spec.channels)))
@@ -55,7 +65,6 @@ class TritonConv(TritonKernel[hal.CausalConv]):
             cells=setup.parts["state"].shape[0],
             activation=spec.activation is not None,
             nvidia=self.machine.nvidia,
-            short=short,
             blocks=cdiv(spec.channels, found.block),
             **found._asdict(),
         )
@@ -76,13 +85,15 @@ class TritonConv(TritonKernel[hal.CausalConv]):
         }
         unused = self.nothing.int()[None]
         self._parts = by_cache(caches, lambda x: (view(x["state"]), view(x.get(SPAN, unused))))
-        self._conv = self.compile(conv, self._sizes, **types)
-        if not self._sizes.short:
+        self._conv = self.compile(
+            conv_decode if self._short else conv_prefill, self._sizes, **types
+        )
+        if not self._short:
             self._prepare = self.compile(prepare_conv, self._sizes, **types)
 
     def plan(self, rows: Rows) -> tuple[int, Any, int]:
         sizes = self._sizes
-        if sizes.short:
+        if self._short:
             work = cdiv(rows.count, sizes.runs)
         else:
             work = rows.tokens // (sizes.runs * sizes.run) + rows.count
@@ -91,9 +102,11 @@ class TritonConv(TritonKernel[hal.CausalConv]):
     def run(self, plan: Any, call: ConvCall, cache: Cache, workspace: Tensor) -> None:
         (programs, rows, linked), (state, spans) = plan, self._parts[id(cache)]
         checks = checks_of(call.fault, cache, linked)
-        weight, bias, table = self.floats(call.weight), self.floats(call.bias), self.nothing
-        if not self._sizes.short:
-            table = workspace.view(torch.float32)
-            self._prepare(self._sizes.blocks + 1, weight, bias, table, spans, rows, checks)
+        weight, bias = self.floats(call.weight), self.floats(call.bias)
         x, out = view(call.x), view(call.out)
-        self._conv(programs, x, out, weight, bias, table, state, spans, rows, checks)
+        if self._short:
+            self._conv(programs, x, out, weight, bias, state, spans, rows, checks)
+            return
+        table = workspace.view(torch.float32)
+        self._prepare(self._sizes.blocks + 1, weight, bias, table, spans, rows, checks)
+        self._conv(programs, x, out, table, state, spans, rows, checks)

@@ -15,12 +15,6 @@ import triton.language as tl
 from hal import plugins
 
 from ..common.language import (
-    DRAFTS,
-    NEW,
-    PAST,
-    SLOT,
-    SOURCE,
-    START,
     Args,
     entry_of,
     find_row,
@@ -44,12 +38,12 @@ class Constants:
     cells: int
     activation: bool
     nvidia: bool
-    short: bool
     blocks: int  # of channels
     block: int
     runs: int
     run: int  # tokens that are loaded before any is used; in prefill, all, and at least width - 1
     warps: int
+    registers: int | None
     stages: int = 1
 
 
@@ -79,13 +73,18 @@ class Spans(NamedTuple):
 
 
 @inline
+def _cell(state: Args, slot: tl.tensor, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    cell = (tl.maximum(position, 0) % S.cells).to(tl.int64)
+    return state.base + slot * state.slot_stride + cell * state.cell_stride
+
+
+@inline
 def _input(
-    x: tl.tensor, stride: tl.tensor, ring: tl.tensor, cell_stride: tl.tensor, index: tl.tensor,
+    x: tl.tensor, stride: tl.tensor, state: Args, source: tl.tensor, index: tl.tensor,
     past: tl.tensor, channel: tl.tensor, mask: tl.tensor, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Each run's token `index` of this step; a negative one is in the ring, or is zero."""
-    cell = (tl.maximum(past + index, 0) % S.cells).to(tl.int64)
-    base = tl.where(index >= 0, x + index.to(tl.int64) * stride, ring + cell * cell_stride)
+    base = tl.where(index >= 0, x + index * stride, _cell(state, source, past + index, S))
     return tl.load(base + channel, mask & (past + index >= 0), 0.0)
 
 
@@ -125,108 +124,127 @@ def prepare_conv(
 
 
 @inline
-def _emit(window: Args, taps: Args, target: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
+def _emit(
+    window: Args,
+    taps: Args,
+    admitted: tl.tensor,
+    target: tl.tensor,
+    mask: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     y = taps[S.width]
     for tap in tl.static_range(S.width):
         y += window[tap].to(tl.float32) * taps[tap]
     if S.activation:
         y = silu(y, S.nvidia)
-    tl.store(target, narrow(y, target.dtype.element_ty), mask)
+    tl.store(target, narrow(tl.where(admitted, y, float("nan")), target.dtype.element_ty), mask)
+
+
+@inline
+def _save(
+    x: tl.tensor, stride: tl.tensor, state: Args, row: Args, saves: tl.tensor, channel: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A fork copies every cell of the ring; a row in its own slot writes only its new tokens."""
+    new, past, _, _, slot, source = row
+    count = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)
+    for age in steps(0, tl.max(count)):
+        last = count * 0 + new - 1 - age
+        mask = (channel < S.channels) & (age < count) & (past + last >= 0)
+        kept = _input(x, stride, state, source, last, past, channel, mask, S)
+        tl.store(_cell(state, slot, past + last, S) + channel, kept, mask)
+
+
+@inline
+def _span_cells(
+    spans: Args, slot: tl.tensor, saves: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those of the program's channels, and which of them to store."""
+    cell = tl.program_id(0) % S.blocks * S.block // CHANNEL_TILE
+    cell += tl.arange(0, (S.block + CHANNEL_TILE - 1) // CHANNEL_TILE)[None, :]
+    return spans.base + slot * spans.slot_stride + cell, saves & (cell * CHANNEL_TILE < S.channels)
 
 
 @triton.jit
-def conv(
-    x: Args, out: Args, weight: Args, bias: Args, table: tl.tensor, state: Args, spans: Args,
-    rows: Args, checks: Args, S: tl.constexpr,
+def conv_prefill(
+    x: Args, out: Args, table: tl.tensor, state: Args, spans: Args, rows: Args, checks: Args,
+    S: tl.constexpr,
 ) -> None:  # fmt: skip
-    work, run = tl.program_id(0) // S.blocks, tl.arange(0, S.runs)[:, None]
-    if S.short:
-        entry = entry_of(rows, tl.minimum(work * S.runs + run, rows.length - 1))
-        new = tl.where(work * S.runs + run < rows.length, tl.load(entry + NEW), 0)
-        tile, first, saves = 0, run * 0, new > 0
-    else:
-        entry, tile = find_row(rows, work, 1, S.runs * S.run)
-        new, first = tl.load(entry + NEW), (tile * S.runs + run) * S.run
-        saves = when(tl.load(entry + SLOT) >= 0, first == 0)
-    start, past = tl.load(entry + START).to(tl.int64), tl.load(entry + PAST)
-    slot, source = tl.load(entry + SLOT).to(tl.int64), tl.load(entry + SOURCE).to(tl.int64)
+    entry, tile = find_row(rows, tl.program_id(0) // S.blocks, 1, S.runs * S.run)
+    row = load_entry(entry)
+    new, past, _, start, slot, source = row
+    first = (tile * S.runs + tl.arange(0, S.runs)[:, None]) * S.run
     channel = tl.program_id(0) % S.blocks * S.block + tl.arange(0, S.block)[None, :]
     exists, count = channel < S.channels, new - first
-    inputs, ring = x.base + start * x.token_stride, state.base + source * state.slot_stride
-    reads = inputs + first.to(tl.int64) * x.token_stride + channel
+    inputs, stride = x.base + start * x.token_stride, x.token_stride.to(tl.int64)
+    reads = inputs + first * stride + channel
     writes = out.base + (start + first) * out.token_stride + channel
 
     line: Args = ()
     taps: Args = ()
     for i in tl.static_range(1 - S.width, 0):
-        line += (
-            _input(
-                inputs,
-                x.token_stride,
-                ring,
-                state.cell_stride,
-                first + i,
-                past,
-                channel,
-                exists & (count > 0),
-                S,
-            ),
-        )
+        mask = exists & (count > 0)
+        line += (_input(inputs, stride, state, source, first + i, past, channel, mask, S),)
     for i in tl.static_range(S.run):
-        line += (tl.load(reads + x.token_stride.to(tl.int64) * i, exists & (count > i), 0.0),)
+        line += (tl.load(reads + stride * i, exists & (count > i), 0.0),)
     for tap in tl.static_range(S.width + 1):
-        if S.short:
-            taps += (_tap(weight, bias, channel, tap, S),)
-        else:
-            taps += (tl.load(table + tap * S.blocks * S.block + channel),)
-
-    own_cell = tl.program_id(0) % S.blocks * S.block // CHANNEL_TILE
+        taps += (tl.load(table + tap * S.blocks * S.block + channel),)
     admitted = unmarked(entry, past != 0, rows, checks)
-    if S.short:
-        span = load_span(spans.base + source * spans.slot_stride + own_cell, past != 0, checks)
-        drafts = tl.load(entry + DRAFTS)
-        admitted &= continues(span, past, new, drafts, checks)
-    else:
-        drafts = 0
-
     for i in tl.static_range(S.run):
-        _emit(line, taps, writes + out.token_stride.to(tl.int64) * i, exists & (count > i), S)
+        target = writes + out.token_stride.to(tl.int64) * i
+        _emit(line, taps, True, target, exists & (count > i), S)
         line = line[1:]
-    if S.short:
-        for j in steps(S.run, tl.max(count)):
-            window = line
-            window += (tl.load(reads + x.token_stride.to(tl.int64) * j, exists & (count > j), 0.0),)
-            _emit(window, taps, writes + out.token_stride.to(tl.int64) * j, exists & (count > j), S)
-            line = window[1:]
 
-    spoilt = tl.where(admitted, 0, count if S.short else tl.minimum(count, S.run))  # tokens
-    if tl.max(spoilt) > 0:
+    if admitted == 0:
         tl.debug_barrier()
         nan = narrow(tl.full(writes.shape, float("nan"), tl.float32), out.base.dtype.element_ty)
-        for j in steps(0, tl.max(spoilt)):
-            tl.store(writes + out.token_stride.to(tl.int64) * j, nan, exists & (spoilt > j))
-        if S.short:
-            report(entry, spoilt > 0, rows, checks)
-
+        for j in steps(0, tl.minimum(tl.max(count), S.run)):
+            tl.store(writes + out.token_stride.to(tl.int64) * j, nan, exists & (count > j))
     if tile == 0:
-        saves = when(admitted, saves)
-        # A fork copies every cell; a row in its own slot writes only its new tokens.
-        saved = tl.where(saves, tl.where(slot == source, tl.minimum(new, S.cells), S.cells), 0)
+        saves = when(admitted & (slot >= 0), first == 0)
         tl.debug_barrier()
-        cells = own_cell + tl.arange(0, (S.block + CHANNEL_TILE - 1) // CHANNEL_TILE)[None, :]
-        stored = saves & (cells * CHANNEL_TILE < S.channels)
-        store_span(
-            spans.base + slot * spans.slot_stride + cells, past + new, drafts, stored, checks
-        )
-        for age in steps(0, tl.max(saved)):
-            last = first * 0 + new - 1 - age
-            mask = exists & (age < saved) & (past + last >= 0)
-            kept = _input(
-                inputs, x.token_stride, ring, state.cell_stride, last, past, channel, mask, S
-            )
-            cell = (tl.maximum(past + last, 0) % S.cells).to(tl.int64)
-            tl.store(
-                state.base + slot * state.slot_stride + cell * state.cell_stride + channel,
-                kept,
-                mask,
-            )
+        cells, stored = _span_cells(spans, slot, saves, S)
+        store_span(cells, past + new, 0, stored, checks)
+        _save(inputs, stride, state, row, saves, channel, S)
+
+
+@triton.jit
+def conv_decode(
+    x: Args, out: Args, weight: Args, bias: Args, state: Args, spans: Args, rows: Args,
+    checks: Args, S: tl.constexpr,
+) -> None:  # fmt: skip
+    number = tl.program_id(0) // S.blocks * S.runs + tl.arange(0, S.runs)[:, None]
+    entry = entry_of(rows, tl.minimum(number, rows.length - 1))
+    new, past, drafts, start, slot, source = load_entry(entry)
+    new = tl.where(number < rows.length, new, 0)
+    first_channel = tl.program_id(0) % S.blocks * S.block
+    own_span = spans.base + source * spans.slot_stride + first_channel // CHANNEL_TILE
+    channel = first_channel + tl.arange(0, S.block)[None, :]
+    live = (channel < S.channels) & (new > 0)
+    inputs, stride = x.base + start * x.token_stride, x.token_stride.to(tl.int64)
+    writes = out.base + start * out.token_stride + channel
+
+    line: Args = ()
+    taps: Args = ()
+    for i in tl.static_range(1 - S.width, 0):
+        line += (tl.load(_cell(state, source, past + i, S) + channel, live & (past + i >= 0), 0.0),)
+    line += (tl.load(inputs + channel, live, 0.0),)
+    span = load_span(own_span, past != 0, checks)
+    for tap in tl.static_range(S.width + 1):
+        taps += (_tap(weight, bias, channel, tap, S),)
+    admitted = continues(span, past, new, drafts, checks) & unmarked(entry, past != 0, rows, checks)
+    _emit(line, taps, admitted, writes, live, S)
+
+    saves = admitted & (new > 0)
+    plain = saves & (new == 1) & (slot == source)
+    tl.debug_barrier()  # every warp has read the ring and the span
+    tl.store(_cell(state, slot, past, S) + channel, line[S.width - 1], live & plain)
+    cells, stored = _span_cells(spans, slot, saves, S)
+    store_span(cells, past + new, drafts, stored, checks)
+    if tl.max(((new > 0) & ~plain).to(tl.int32)) > 0:  # drafts, forks and refusals
+        for j in steps(1, tl.max(new)):
+            line = line[1:] + (tl.load(inputs + stride * j + channel, live & (new > j), 0.0),)  # noqa: RUF005
+            target = writes + out.token_stride.to(tl.int64) * j
+            _emit(line, taps, admitted, target, live & (new > j), S)
+        _save(inputs, stride, state, load_entry(entry), saves & ~plain, channel, S)
+        report(entry, (new > 0) & ~admitted, rows, checks)

@@ -8,6 +8,7 @@ class ConvTiles(NamedTuple):
     runs: int
     run: int  # tokens that are loaded before any is used
     warps: int
+    registers: int | None = None
 
 
 def conv(short: bool) -> ConvTiles:

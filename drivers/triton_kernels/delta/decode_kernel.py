@@ -6,18 +6,40 @@ k·S = k·checkpoint + Σ_j (k·k_j)·u_j        over the ring, each term decaye
 import triton
 import triton.language as tl
 
-from ..common.language import INTERPRETED, Args, at_token, entry_of, inline, load_entry, narrow
+from ..common.language import (
+    INTERPRETED,
+    NEW,
+    Args,
+    at_token,
+    entry_of,
+    inline,
+    load_entry,
+    narrow,
+    steps,
+    when,
+)
 from ..common.ring_language import (
-    admits_tile,
     conclude,
     inside,
+    load_columns,
     load_position,
+    load_rounded_state,
     load_rows,
-    load_state,
+    load_tile_span,
     owner,
 )
+from ..common.span_language import admits_row
 from .language import EPSILON, fading, load_steps, ring_cells
-from .window import settle, window, window_decays
+from .window import (
+    fold,
+    folds_now,
+    gained,
+    load_remainder,
+    store_keys,
+    store_writes,
+    window,
+    window_decays,
+)
 
 
 @triton.jit
@@ -38,7 +60,7 @@ def _sums(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor, ..
 @inline
 def _reads(state: tl.tensor, probe: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """probe·state as [ring, values] partial sums, which need no exchange among threads."""
-    terms = state * probe[:, None]
+    terms = state.to(tl.float32) * probe[:, None]
     if S.key_block < S.ring:
         sums = tl.where(tl.arange(0, S.ring)[:, None] == 0, tl.sum(terms, 0), 0.0)
     else:
@@ -53,18 +75,19 @@ def delta_decode(
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
     entry, group = entry_of(rows, number), head // S.group
+    if tl.load(entry + NEW) == 0:
+        return
     row = load_entry(entry)
     new, past, drafts, start, slot, source = row
     at, age, token = window(row, S)
-    if new == 0:
-        return
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
     position = load_position(parts, source, head, first, past, S)
+    span = load_tile_span(parts, source, head, first, past, checks)
+    state = tl.trans(load_rounded_state(parts.state, source, head, value, past, S))
     own = tl.load(at_token(k, start, group) + key, keyed, 0.0)
     query = tl.load(at_token(q, start, group) + key, keyed, 0.0)
     wanted = tl.load(at_token(v, start, head) + value, valued, 0.0)
-    state = tl.trans(load_state(parts.state, source, head, value, past, S))
     step = load_steps(g, beta, start, head, new > 0)
 
     fresh, old = age == 0, (age < 0) & (at >= position)
@@ -76,7 +99,6 @@ def delta_decode(
     if not S.bare:
         u = load_rows(old_values, old, value, S.values)
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
-    admitted = admits_tile(parts, entry, head, first, rows, checks)
 
     # Widening moves them among the warps, and so waits. All loads must have started by then.
     own, query = own.to(tl.float32), query.to(tl.float32)
@@ -92,13 +114,32 @@ def delta_decode(
     length, query_length = _sums(own * own, query * query, 0)
     direct = tl.sum(own * query, 0)
     known, y = _sums(known + u * overlap[:, None], y + u * score[:, None], 0)
+    if S.plane_stride > 0:  # noqa: SIM102 - this condition is a constant, and the next is not
+        if step > 1:
+            for low in steps(0, S.key_block, 16, num_stages=1):
+                some = low + tl.arange(0, 16)
+                probe = tl.load(at_token(k, start, group) + some, some < S.keys, 0.0).to(tl.float32)
+                decays = window_decays(g, token, head, fresh, old_decays, old, some, S)
+                probe *= fading(decays, S)[0]
+                rest = load_remainder(parts.state, source, head, some, value, past, S)
+                known += tl.sum(tl.trans(rest) * probe[:, None], 0)
 
     scale = tl.rsqrt(length + EPSILON)
     added = step * scale * (wanted.to(tl.float32) - scale * known)
+    admitted = admits_row(span, row, entry, rows, checks)
     gain = tl.where(admitted, S.scale, float("nan"))
     y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * gain)
     target = at_token(out, start, head) + value
     tl.store(target, narrow(y, out.base.dtype.element_ty), valued)
-    u = tl.where(fresh[:, None], added[None, :], u)
-    settle(g, parts, row, head, first, position, keys_at, keys, u, decay, admitted, S)
+    if not S.bare:
+        cells = gained(row, position, admitted, S)
+        store_keys(parts, row, head, first, cells, keys_at, decay, S)
+    if admitted & folds_now(row, position, S):
+        written = tl.where(fresh[None, :], added[:, None], 0.0)
+        if not S.bare:
+            written += load_columns(old_values, old, value, S.values)
+            store_writes(parts, slot, head, first, at, cells, written, S)
+        fold(g, parts, row, head, first, position, keys_at, written, decay, S)
+    elif not S.bare:
+        tl.store(ring_cells(parts, slot, head, past, S)[1] + value, added, when(admitted, valued))
     conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

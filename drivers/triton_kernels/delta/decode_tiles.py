@@ -11,27 +11,32 @@ from ...machine import Machine
 
 class RingTiles(NamedTuple):
     value_block: int
-    block: int  # keys at a time
     warps: int
-    stages: int
     registers: int | None = None
+    block: int = 32  # keys at a time, in verify
+    stages: int = 1
+    fold_block: int = 32  # keys at a time, in a fold
 
 
-def delta_decode(machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int) -> RingTiles:
-    """A program loads its state at once, through an L1 cache that shared memory would shrink."""
+def delta_decode(
+    machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int, bytes_read: int
+) -> RingTiles:
+    """A program loads its state at once, in whole lines: 64 values of 2 bytes, or 32 of 4."""
+    values = 128 // bytes_read
     small = spec.key_dim <= 128 and ring == 16 and not spec.per_channel
     if small and dtype == torch.bfloat16 and machine.nvidia:
-        return RingTiles(64, 32, 4, 3, 128)
-    return RingTiles(32, 16, 4 if ring * spec.key_dim <= 4096 else 8, 1)
+        return RingTiles(64, bytes_read, 168)  # 64 registers of state to a thread
+    return RingTiles(values, 4 if ring * spec.key_dim <= 4096 else 8, fold_block=16)
 
 
-def delta_verify(machine: Machine, dtype: torch.dtype, ring: int) -> RingTiles:
+def delta_verify(machine: Machine, dtype: torch.dtype, ring: int, bytes_read: int) -> RingTiles:
     """Several programs to a processor, so that some load while the others solve."""
-    if dtype == torch.bfloat16 and machine.nvidia and ring <= 32:
-        return RingTiles(128, 16, ring // 4, 5, 168)
     stages = 3 if machine.nvidia else 1
-    return RingTiles(64, 16, 4, stages) if ring <= 32 else RingTiles(32, 16, 8, stages)
+    if dtype == torch.bfloat16 and machine.nvidia and ring <= 32:
+        return RingTiles(128, 4, 128 if (ring, bytes_read) == (16, 2) else 168, stages=stages)
+    values, warps = (64, 4) if ring <= 32 else (32, 8)
+    return RingTiles(values, warps, block=16, stages=stages, fold_block=16)
 
 
 def delta_probe(ring: int) -> RingTiles:
-    return RingTiles(16, 2048 // ring, 4, 1)
+    return RingTiles(16, 4, block=2048 // ring)

@@ -10,7 +10,17 @@ import triton.language as tl
 
 import hal
 
-from ..common.language import ABSENT, Args, dot, inline, load_floats, rounded, softplus, when
+from ..common.language import (
+    ABSENT,
+    Args,
+    dot,
+    inline,
+    load_floats,
+    narrow,
+    rounded,
+    softplus,
+    when,
+)
 from ..common.ring_language import RingShape, at_head, in_base2, inside
 from ..common.ring_language import faded as faded
 from ..common.ring_language import summed as summed
@@ -47,6 +57,13 @@ def precise(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl
     else:
         total = dot(a, b, total, "ieee")
     return total
+
+
+@inline
+def halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two bfloat16 whose sum has 16 of its bits. Their products cost what one in TF32 does."""
+    high = narrow(x, tl.bfloat16)
+    return high, narrow(x - high.to(tl.float32), tl.bfloat16)
 
 
 @inline

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ..common.language import (
+    NEW,
     PACKED,
     Args,
     at_token,
@@ -20,27 +21,52 @@ from ..common.language import (
     load_entry,
     narrow,
     steps,
+    when,
 )
 from ..common.ring_language import (
-    admits_tile,
     conclude,
+    faded,
     in_base2,
     inside,
+    load_columns,
     load_position,
     load_rows,
+    load_tile_span,
     owner,
+    summed,
 )
-from .language import faded, inverse_length, load_steps, picked, precise, ring_cells, summed
-from .window import load_block, settle, window, window_decays
+from ..common.span_language import admits_row
+from .language import EPSILON, halves, load_steps, picked, precise, ring_cells
+from .window import (
+    fold,
+    folds_now,
+    gained,
+    load_block,
+    load_remainder,
+    store_keys,
+    store_writes,
+    window,
+    window_decays,
+)
 
 
 @inline
-def _read(probes: tl.tensor, x: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """As `precise`, but a bfloat16 model does not notice what TF32 cuts off, and skips rounding."""
-    if S.nvidia and not S.wide:
-        total = dot(probes.to(tl.float32), x.to(tl.float32), total, "tf32")
+def _read(x: tl.tensor, probes: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """total + x·probes. A bfloat16 model takes 16 bits of an operand that has more."""
+    if S.wide:
+        total = precise(x, probes, total, S)
     else:
-        total = precise(probes, x, total, S)
+        x_high, x_low = halves(x.to(tl.float32))
+        high, low = halves(probes.to(tl.float32))
+        if x.dtype == tl.bfloat16:
+            x_high = x
+        if probes.dtype == tl.bfloat16:
+            high = probes
+        else:
+            total = dot(x_high, low, total, "ieee")
+        if x.dtype != tl.bfloat16:
+            total = dot(x_low, high, total, "ieee")
+        total = dot(x_high, high, total, "ieee")
     return total
 
 
@@ -109,73 +135,94 @@ def delta_verify(
     rows: Args, checks: Args, S: tl.constexpr,
 ) -> None:  # fmt: skip
     number, head, first = owner(S)
-    entry = entry_of(rows, number)
-    row = load_entry(entry)
-    new, past, drafts, _, slot, source = row
-    at, age, token = window(row, S)
-    if new == 0:
+    entry, group = entry_of(rows, number), head // S.group
+    if tl.load(entry + NEW) == 0:
         return
-    position, fresh = load_position(parts, source, head, first, past, S), age >= 0
-    admitted = admits_tile(parts, entry, head, first, rows, checks)
-    block: tl.constexpr = min(S.block, S.key_block)
+    row = load_entry(entry)
+    new, past, drafts, start, slot, source = row
+    position = load_position(parts, source, head, first, past, S)
+    span = load_tile_span(parts, source, head, first, past, checks)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
-    queries_at = at_token(q, token, head // S.group)
-    keys_at = at_token(k, token, head // S.group)
-    of_keys, of_queries = keys_at, queries_at
+    column = tl.arange(0, S.columns)
+    turn, asks = column // 2, column % 2 == 1
+    real = turn < new
+    writes = real & ~asks
+    own_at = tl.where(asks, at_token(q, start + turn, group), at_token(k, start + turn, group))
+    probes_at = own_at
     if S.per_channel:
-        of_keys, of_queries = _probes(scratch, entry, age, head, S)
-    zeros = tl.zeros([S.ring, S.value_block], tl.float32)
-    old = ~fresh & (at >= position)  # before the loop, which hides these loads
-    old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)
-    window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
-    decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
-    queries = load_rows(queries_at, fresh, key, S.keys)
-    given = load_rows(at_token(v, token, head), fresh, value, S.values)
-    step = load_steps(g, beta, token, head, fresh)
-    keys = load_rows(window_at, fresh | old, key, S.keys)
-    u = zeros if S.bare else load_rows(old_values, old, value, S.values)
+        of_keys, of_queries = _probes(scratch, entry, turn, head, S)
+        probes_at = tl.where(asks, of_queries, of_keys)
+    step = load_steps(g, beta, start + turn, head, writes)
+    at, age, token = window(row, S)
+    fresh, old = age >= 0, (age < 0) & (at >= position)
+    old_keys, old_writes, old_decays = ring_cells(parts, source, head, at, S)
+    keys_at = at_token(k, token, group)
+    keys_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
+    given = load_columns(at_token(v, start + turn, head), writes, value, S.values)
+    decay = window_decays(g, token, head, fresh, old_decays, ~fresh, key, S)
 
-    known, y = zeros, zeros  # what each k and each q reads
+    x = tl.zeros([S.value_block, S.columns], tl.float32)  # what each k and each q reads
+    block: tl.constexpr = min(S.block, S.key_block)
+    pairs = tl.zeros([S.ring, S.columns], tl.float32)  # of the window's keys with the columns
+    squares = tl.zeros([block, S.columns], tl.float32)
     for low in steps(0, S.key_block, block, num_stages=S.stages):
         some = low + tl.arange(0, block)
         state = load_block(parts.state, source, head, some, value, past, S)
-        known = _read(load_rows(of_keys, fresh, some, S.keys), state, known, S)
-        y = _read(load_rows(of_queries, fresh, some, S.keys), state, y, S)
+        own = load_columns(own_at, real, some, S.keys)
+        squares += own.to(tl.float32) * own.to(tl.float32)
+        if S.per_channel:
+            x = _read(state, load_columns(probes_at, real, some, S.keys), x, S)
+        else:
+            x = _read(state, own, x, S)
+            pairs = dot(load_rows(keys_at, fresh | (not S.bare), some, S.keys), own, pairs, "ieee")
+    admitted = admits_row(span, row, entry, rows, checks)
+    folds = admitted & folds_now(row, position, S)
+    if S.plane_stride > 0:  # noqa: SIM102 - this condition is a constant, and the next is not
+        if tl.max((step > 1).to(tl.int32), 0) > 0:
+            missed = tl.zeros([S.value_block, S.columns], tl.float32)
+            for low in steps(0, S.key_block, 16, num_stages=1):
+                some = low + tl.arange(0, 16)
+                rest = load_remainder(parts.state, source, head, some, value, past, S)
+                probes = load_columns(probes_at, real, some, S.keys)
+                missed = _read(narrow(rest, tl.bfloat16), probes, missed, S)
+            x = tl.where(step[None, :] > 1, x + missed, x)
 
+    if not S.bare:
+        earlier = load_columns(old_writes, old, value, S.values)
+    decay = tl.where((fresh | old)[:, None] if S.per_channel else fresh | old, decay, 0.0)
     if S.per_channel:
-        overlaps = load_rows(of_keys + S.key_block, fresh, tl.arange(0, S.ring), S.ring)
-        scores = load_rows(of_queries + S.key_block, fresh, tl.arange(0, S.ring), S.ring)
+        pairs = load_columns(probes_at + S.key_block, real, tl.arange(0, S.ring), S.ring)
     else:
         since = summed(in_base2(decay), S)
-        known, y = known * faded(since)[:, None], y * faded(since)[:, None]
-        between = faded(tl.where(age[:, None] >= age, since[:, None] - since, 0.0))
-        square = tl.zeros([S.ring, S.ring], tl.float32)
-        overlaps, scores = square, square
-        if S.exact:  # without a matrix unit, whole keys would spill registers by the thousand
-            for low in steps(0, S.key_block, 16):
-                piece = load_rows(window_at, fresh | old, low + tl.arange(0, 16), S.keys)
-                asked = load_rows(queries_at, fresh, low + tl.arange(0, 16), S.keys)
-                overlaps = dot(piece, tl.trans(piece), overlaps, "ieee")
-                scores = dot(asked, tl.trans(piece), scores, "ieee")
-        else:
-            overlaps = dot(keys, tl.trans(keys), overlaps, "ieee")
-            scores = dot(queries, tl.trans(keys), scores, "ieee")
-        overlaps, scores = overlaps * between, scores * between
-    known = _read(tl.where(old, overlaps, 0.0), u, known, S)
-    y = _read(tl.where(old, scores, 0.0), u, y, S)
+        until = tl.gather(since, tl.minimum(S.ring - new + turn, S.ring - 1), 0)
+        x *= faded(until)[None, :]
+        pairs *= faded(tl.where(age[:, None] <= turn, until - since[:, None], 0.0))
+    if not S.bare:
+        x = _read(earlier, tl.where(old[:, None], pairs, 0.0), x, S)
 
-    scale = inverse_length(keys)[:, None]
-    gain = step[:, None] * scale
-    u = tl.where(fresh[:, None], gain * (given.to(tl.float32) - scale * known), u)
-    for turn in steps(0, new):
-        overlap = tl.sum(tl.where(age == turn, overlaps, 0.0), 1)[:, None]
-        score = tl.sum(tl.where(age == turn, scores, 0.0), 1)[:, None]
-        added = picked(u, age[:, None] == turn)
-        u = tl.where(age[:, None] > turn, u - gain * scale * overlap * added, u)
-        y = tl.where(age[:, None] >= turn, y + score * added, y)
-    y *= inverse_length(queries)[:, None] * tl.where(admitted, S.scale, float("nan"))
-    written = inside(value, S.values, S.value_block)[None, :]
-    target = at_token(out, token[:, None], head) + value
-    tl.store(target, narrow(y, out.base.dtype.element_ty), fresh[:, None] & written)
-    settle(g, parts, row, head, first, position, window_at, keys, u, decay, admitted, S)
+    # A key's column becomes what its token writes, and a query's its output.
+    scale = tl.rsqrt(tl.sum(squares, 0) + EPSILON)
+    gain = tl.where(asks, tl.where(admitted, S.scale, float("nan")), -step * scale) * scale
+    x = x * gain[None, :] + given.to(tl.float32) * (step * scale)[None, :]
+    pairs *= gain[None, :]
+    for writer in steps(0, new):
+        added = tl.sum(tl.where(column[None, :] == 2 * writer, x, 0.0), 1)
+        overlap = picked(pairs, age[:, None] == writer)
+        x = tl.where(column[None, :] > 2 * writer, x + added[:, None] * overlap[None, :], x)
+    target = at_token(out, start + turn, head)[None, :] + value[:, None]
+    mask = (real & asks)[None, :] & inside(value[:, None], S.values, S.value_block)
+    tl.store(target, narrow(x, out.base.dtype.element_ty), mask)
+
+    if not S.bare:
+        cells = gained(row, position, admitted, S)
+        store_keys(parts, row, head, first, cells, keys_at, decay, S)
+    if folds:
+        columns = tl.broadcast_to(2 * tl.maximum(age, 0)[None, :], [S.value_block, S.ring])
+        u = tl.gather(x, columns, 1)
+        if not S.bare:
+            u = tl.where(fresh[None, :], u, load_columns(old_writes, old, value, S.values))
+            store_writes(parts, slot, head, first, at, cells, u, S)
+        fold(g, parts, row, head, first, position, keys_at, u, decay, S)
+    elif not S.bare:
+        store_writes(parts, slot, head, first, past + turn, when(admitted, writes), x, S)
     conclude(parts, entry, slot, head, first, past + new, drafts, admitted, rows, checks, S)

@@ -3,15 +3,21 @@
 A program owns one (row, head, slice of the values), and sees the ring and the new tokens as one
 window, as the scans' decode does. It reads the checkpoint, and writes it only when the next step
 might not fit the ring.
+
+Of a checkpoint in two planes, a step reads the first. Its rounding enters the state through what
+the token writes, β(v - k·S). With β ≤ 1 that moves the state's error towards the rounding and never
+past it, so the error stays that small at any length. With a larger β it could pile up, and such a
+token reads both planes.
 """
 
 from dataclasses import dataclass
 
 import triton.language as tl
 
-from ..common.language import Args, inline, narrow, steps, when
+from ..common.checkpoint_language import load_cells, load_rounded, store_cells
+from ..common.language import Args, dot, inline, steps, when
 from ..common.ring_language import at_head, inside, load_rows, store_position
-from .language import Shape, decay_cells, fading, load_decays, precise, ring_cells
+from .language import Shape, decay_cells, fading, halves, load_decays, precise, ring_cells
 
 
 @dataclass(frozen=True)
@@ -21,15 +27,17 @@ class Constants(Shape):
     warps: int
     stages: int
     registers: int | None
+    columns: int  # verify's: a key's and a query's for each of a row's new tokens, padded
+    fold_block: int
 
 
 @inline
 def _block(
     state: Args, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The addresses of [keys, values] of the state, and which of them exist."""
-    exists = inside(key[:, None], S.keys, S.key_block) & inside(value, S.values, S.value_block)
-    return at_head(state, slot, head) + key[:, None].to(tl.int64) * S.state_stride + value, exists
+    """The addresses of [values, keys] of the state, and which of them exist."""
+    exists = inside(value[:, None], S.values, S.value_block) & inside(key, S.keys, S.key_block)
+    return at_head(state, slot, head) + value[:, None] + key.to(tl.int64) * S.state_stride, exists
 
 
 @inline
@@ -37,8 +45,20 @@ def load_block(
     state: Args, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor,
     past: tl.tensor, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """What one step's output needs of it, as `load_rounded` gives."""
     cells, exists = _block(state, slot, head, key, value, S)
-    return tl.load(cells, when(past > 0, exists), 0.0).to(tl.float32)
+    return load_rounded(cells, when(past > 0, exists), S)
+
+
+@inline
+def load_remainder(
+    state: Args, slot: tl.tensor, head: tl.tensor, key: tl.tensor, value: tl.tensor,
+    past: tl.tensor, S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """What `load_block` leaves out, in float32."""
+    cells, exists = _block(state, slot, head, key, value, S)
+    exists = when(past > 0, exists)
+    return load_cells(cells, exists, S) - load_rounded(cells, exists, S).to(tl.float32)
 
 
 @inline
@@ -63,48 +83,86 @@ def window_decays(
 
 
 @inline
-def settle(
-    g: Args, parts: Args, row: Args, head: tl.tensor, first: tl.tensor, position: tl.tensor,
-    keys_at: tl.tensor, keys: tl.tensor, u: tl.tensor, decay: tl.tensor, admitted: tl.tensor,
-    S: tl.constexpr,
+def folds_now(row: Args, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Whether the row is new to its slot, or its next step might not fit the ring."""
+    new, past, _, _, slot, source = row
+    return (past == 0) | (slot != source) | (past + new - position + S.short > S.ring) | S.bare
+
+
+@inline
+def gained(row: Args, position: tl.tensor, admitted: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """The cells of the window that the slot's ring lacks and will need."""
+    new, past, drafts, _, slot, source = row
+    at, _, _ = window(row, S)
+    lacked = at >= tl.where((past == 0) | (slot != source), position, past)
+    needed = at >= tl.where(folds_now(row, position, S), past + new - drafts, 0)
+    return when(admitted, lacked & needed)
+
+
+@inline
+def store_keys(
+    parts: Args, row: Args, head: tl.tensor, first: tl.tensor, cells: tl.tensor, keys_at: tl.tensor,
+    decay: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Leave the window, whose keys lie at `keys_at`, in the slot's ring or its checkpoint."""
+    """Put the keys and decays of these `cells` of the window in the slot's ring."""
+    _, _, _, _, slot, _ = row
+    key = tl.arange(0, S.key_block)
+    new_keys, _, new_decays = ring_cells(parts, slot, head, window(row, S)[0], S)
+    if first == 0:
+        targets, stored = decay_cells(new_decays, cells, key, S)
+        tl.store(targets, decay, stored)
+        if head % S.group == 0:
+            keys = load_rows(keys_at, cells, key, S.keys)
+            tl.store(new_keys[:, None] + key, keys, cells[:, None] & (key < S.keys))
+
+
+@inline
+def store_writes(
+    parts: Args, slot: tl.tensor, head: tl.tensor, first: tl.tensor, at: tl.tensor,
+    stored: tl.tensor, u: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Put what the tokens `at` some positions write, [values, tokens], in the slot's ring."""
+    value = first + tl.arange(0, S.value_block)
+    mask = stored[None, :] & inside(value[:, None], S.values, S.value_block)
+    tl.store(ring_cells(parts, slot, head, at, S)[1][None, :] + value[:, None], u, mask)
+
+
+@inline
+def fold(
+    g: Args, parts: Args, row: Args, head: tl.tensor, first: tl.tensor, position: tl.tensor,
+    keys_at: tl.tensor, u: tl.tensor, decay: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Add the window, whose keys lie at `keys_at`, to the checkpoint, but for its drafts.
+
+    Reading the state again, mostly from the L2 cache, spares all steps its registers.
+    """
     new, past, drafts, _, slot, source = row
     at, age, token = window(row, S)
-    fresh, old = age >= 0, (age < 0) & (at >= position)
-    block: tl.constexpr = min(S.block, S.key_block)
-    key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
-    written = inside(value, S.values, S.value_block)[None, :]
-    keep, forks = past + new - drafts, (past == 0) | (slot != source)
-    folds = admitted & (forks | (past + new - position + S.short > S.ring) | S.bare)
-    if not S.bare:
-        held = tl.where(forks, fresh | old, fresh) & (at >= tl.where(folds, keep, 0))
-        held = when(admitted, held)
-        new_keys, new_values, new_decays = ring_cells(parts, slot, head, at, S)
-        if first == 0:
-            cells, stored = decay_cells(new_decays, held, key, S)
-            tl.store(cells, decay, stored)
-            if head % S.group == 0:
-                tl.store(new_keys[:, None] + key, keys, held[:, None] & (key < S.keys))
-        tl.store(new_values[:, None] + value, u, held[:, None] & written)
-    if folds:  # reading the state again, mostly from the L2 cache, spares all steps its registers
-        kept = (fresh | old) & (at < keep)
-        u = tl.where(kept[:, None], u, 0.0)
-        if not S.per_channel:
-            carry, left = fading(tl.where(kept, decay, 0.0), S)
-        tl.debug_barrier()  # every warp has read the old state and position
-        for low in steps(0, S.key_block, block, num_stages=S.stages):
-            part = low + tl.arange(0, block)
-            folded = load_block(parts.state, source, head, part, value, past, S)
-            kept_keys = load_rows(keys_at, kept, part, S.keys).to(tl.float32)
-            if S.per_channel:
-                old_decays = ring_cells(parts, source, head, at, S)[2]
-                fades = window_decays(g, token, head, fresh & kept, old_decays, old & kept, part, S)
-                carry, left = fading(fades, S)
-            folded *= carry[:, None] if S.per_channel else carry
-            folded = precise(tl.trans(kept_keys * left), u, folded, S)
-            tile, present = _block(parts.state, slot, head, part, value, S)
-            if block * S.value_block < 512 * S.warps:  # so small that warps may hold copies of it
-                tl.debug_barrier()
-            tl.store(tile, narrow(folded, parts.state.base.dtype.element_ty), present)
-        store_position(parts, slot, head, first, keep, S.value_block, S)
+    block: tl.constexpr = min(S.fold_block, S.key_block)
+    value, keep = first + tl.arange(0, S.value_block), past + new - drafts
+    kept = (at >= position) & (at < keep)
+    u = tl.where(kept[None, :], u, 0.0)
+    if not S.per_channel:
+        carry, left = fading(tl.where(kept, decay, 0.0), S)
+        u *= tl.trans(left)
+        if not S.wide:
+            high, low = halves(u)
+    tl.debug_barrier()  # every warp has read the old state and position
+    for begin in steps(0, S.key_block, block, num_stages=1):
+        key = begin + tl.arange(0, block)
+        cells, exists = _block(parts.state, source, head, key, value, S)
+        state = load_cells(cells, when(past > 0, exists), S)
+        keys = load_rows(keys_at, kept, key, S.keys)
+        if S.per_channel:
+            old_decays = ring_cells(parts, source, head, at, S)[2]
+            fresh, old = kept & (age >= 0), kept & (age < 0)
+            carry, left = fading(window_decays(g, token, head, fresh, old_decays, old, key, S), S)
+            state = precise(u, keys.to(tl.float32) * left, state * carry[None, :], S)
+        elif S.wide:
+            state = precise(u, keys, state * carry, S)
+        else:
+            state = dot(high, keys, dot(low, keys, state * carry, "ieee"), "ieee")
+        if block * S.value_block < 512 * S.warps:  # so small that warps may hold copies of it
+            tl.debug_barrier()
+        store_cells(_block(parts.state, slot, head, key, value, S)[0], state, exists, S)
+    store_position(parts, slot, head, first, keep, S.value_block, S)

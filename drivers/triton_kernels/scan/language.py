@@ -51,11 +51,16 @@ def ring_cells(
 
 
 @inline
-def fold(
-    state: tl.tensor, k: tl.tensor, v: tl.tensor, decay: tl.tensor, step: tl.tensor,
+def fading(decay: tl.tensor, step: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What some tokens leave of the state, and each one's weight in the next."""
+    total = tl.sum(summable(decay, S), 0)
+    return faded(total), step * faded(total - summed(decay, S))
+
+
+@inline
+def advance(
+    state: tl.tensor, k: tl.tensor, v: tl.tensor, carry: tl.tensor, weight: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The state after some tokens. Those to leave out are 0 in all four inputs."""
-    total = tl.sum(summable(decay, S), 0)
-    weight = step * faded(total - summed(decay, S))
-    return product(tl.trans(v.to(tl.float32) * weight[:, None]), k, state * faded(total), S)
+    """The state after some tokens. Those to leave out are 0 in k, v and the weight."""
+    return product(tl.trans(v.to(tl.float32) * weight[:, None]), k, state * carry, S)

@@ -43,8 +43,8 @@ from ..common.ring_language import (
     load_position,
     load_rows,
     load_state,
+    operand,
     owner,
-    poison,
     product,
     store_checkpoint,
     store_chunk,
@@ -52,7 +52,7 @@ from ..common.ring_language import (
     tokens_of,
 )
 from ..common.span_language import report, unmarked
-from .language import Shape, fold, rate_of, ring_cells, step_of
+from .language import Shape, advance, fading, rate_of, ring_cells, step_of
 
 NO_STEP = tl.constexpr(1e30)  # b of a token whose step is 0
 
@@ -112,14 +112,6 @@ def _gates(
 
 
 @inline
-def _advance(
-    state: tl.tensor, key: tl.tensor, value: tl.tensor, weight: tl.tensor, last: tl.tensor,
-    S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    return product(tl.trans(value.to(tl.float32) * weight[:, None]), key, state * tl.exp2(last), S)
-
-
-@inline
 def _initial(
     parts: Args, entry: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
@@ -133,14 +125,10 @@ def _initial(
             at = past - S.ring + tl.arange(0, S.ring)
             live = at >= position
             keys, values, decays, sizes = ring_cells(parts, source, head, at, S)
-            state = fold(
-                state,
-                load_rows(keys, live, tl.arange(0, S.key_block), S.keys),
-                load_rows(values, live, value, S.values),
-                in_base2(tl.load(decays, live, 0.0)),
-                tl.load(sizes, live, 0.0),
-                S,
-            )
+            decay, step = in_base2(tl.load(decays, live, 0.0)), tl.load(sizes, live, 0.0)
+            carry, weight = fading(decay, step, S)
+            k = load_rows(keys, live, tl.arange(0, S.key_block), S.keys)
+            state = advance(state, k, load_rows(values, live, value, S.values), carry, weight, S)
     return state
 
 
@@ -184,7 +172,7 @@ def summarise(
             _, _, last, weight = _gates(scratch, chunk + low // S.chunk, head, rate, span - low, S)
             key = load_chunk(keys, low, 0, S.keys, S.key_block, S)
             value = load_chunk(values, low, first, S.values, S.value_block, S)
-            state, total = _advance(state, key, value, weight, last, S), total + last
+            state, total = advance(state, key, value, tl.exp2(last), weight, S), total + last
         tl.store(_summary(scratch, tl.program_id(0), S), state)
         tl.store(scratch.decays + tl.program_id(0), total)
 
@@ -202,16 +190,6 @@ def scan_prefill(
     if (slot < 0) | ((segment > 0) & (begin >= new)):
         return
     start, count = tl.load(entry + START).to(tl.int64) + begin, tl.minimum(new - begin, span)
-    if new <= span:
-        admitted = admits_tile(parts, entry, head, first, rows, checks)
-    else:
-        admitted = unmarked(entry, slot >= 0, rows, checks)
-    if begin + count == new:
-        end = tl.load(entry + PAST) + new
-        conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)
-    if admitted == 0:
-        poison(out, start, count, head, first, S)
-        return
     chunk = _first_chunk(entry, item - segment, span, S) + begin // S.chunk
     queries = tokens_of(q, start, head // S.group, count, S.keys, S.key_block, S)
     keys = tokens_of(k, start, head // S.group, count, S.keys, S.key_block, S)
@@ -219,19 +197,20 @@ def scan_prefill(
     outs = tokens_of(out, start, head, count, S.values, S.value_block, S)
     if S.gated:
         gates = tokens_of(z, start, head, count, S.values, S.value_block, S)
-    rate, skip = (
-        in_base2(rate_of(A, head, slot >= 0, S)),
-        load_floats(D, head * D.stride, slot >= 0),
-    )
+    rate = in_base2(rate_of(A, head, slot >= 0, S))
+    skip = load_floats(D, head * D.stride, slot >= 0)
     if new <= span:
+        admitted = admits_tile(parts, entry, head, first, rows, checks)
         state = _initial(parts, entry, head, first, S)
     else:
+        admitted = unmarked(entry, slot >= 0, rows, checks)
         program = tl.program_id(0) - segment * (S.heads * S.slices)
         state = tl.load(_summary(scratch, program, S))
         for _ in steps(0, segment):
             program += S.heads * S.slices
             carried = tl.exp2(tl.load(scratch.decays + program))
             state = state * carried + tl.load(_summary(scratch, program, S))
+    state = tl.where(admitted, state, float("nan"))  # which reaches every output
 
     index = tl.arange(0, S.chunk)
     for low in steps(0, count, S.chunk):
@@ -242,11 +221,12 @@ def scan_prefill(
         # The order matters: in some others ptxas waits after every matrix instruction (C7515).
         mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
         mix *= faded(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
+        mix = operand(mix, S)
         y = product(state, query, tl.zeros([S.value_block, S.chunk], tl.float32), S)
         y *= faded(a)[None, :]
         if S.selective:
             y += skip * tl.trans(value.to(tl.float32))
-        state = _advance(state, key, value, weight, last, S)
+        state = advance(state, key, value, tl.exp2(last), weight, S)
         y = tl.trans(product(tl.trans(value), mix, y, S))
         if S.scale != 1:
             y *= S.scale
@@ -258,4 +238,7 @@ def scan_prefill(
         store_chunk(outs, low, first, y, S.values, S.value_block, S)
 
     if begin + count == new:
-        store_checkpoint(parts, slot, head, first, state, tl.load(entry + PAST) + new, S)
+        end = tl.load(entry + PAST) + new
+        if admitted:
+            store_checkpoint(parts, slot, head, first, state, end, S)
+        conclude(parts, entry, slot, head, first, end, 0, admitted, rows, checks, S)

@@ -30,17 +30,35 @@ class DecodeTiles(NamedTuple):
     block: int  # of those values, at a time
     warps: int
     registers: int | None = None
+    stages: int = 1
+    fold_block: int = 16
 
 
-def scan_decode(
-    machine: Machine, shape: ScanShape, dtype: torch.dtype, ring: int, single: bool
-) -> DecodeTiles:
-    """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line."""
+class DecodeStep(NamedTuple):
+    dtype: torch.dtype
+    ring: int
+    single: bool  # every row has one new token
+    planes: bool
+
+
+def scan_decode(machine: Machine, shape: ScanShape, step: DecodeStep) -> DecodeTiles:
+    """Many small programs keep memory busiest. A key-major state needs 32 values to fill a line,
+    and 64 in planes."""
+    dtype, ring, single, planes = step
     capped = dtype == torch.bfloat16 and ring == 16  # a few more registers would cost a program
+    stages = 3 if machine.nvidia else 1
     if not has_matrix_unit(machine, dtype):
         found = DecodeTiles(64, 16, 4 if shape.key_dim <= 128 else 8)
     elif shape.key_dim > 128:
         found = DecodeTiles(64, 16, 2)
+    elif planes and single and shape.key_major:
+        found = DecodeTiles(64, 64, 2, 168 if capped else None, fold_block=32)
+    elif planes and single:
+        found = DecodeTiles(64, 16, 2, 128 if capped else None, stages)
+    elif planes and shape.key_major:
+        found = DecodeTiles(128, 64, 4, 96 if capped else None, stages, fold_block=32)
+    elif planes:
+        found = DecodeTiles(64, 16, 1, 168 if capped else None, stages)
     elif shape.key_major and single:
         found = DecodeTiles(32, 32, 4, 96 if capped else None)
     elif shape.key_major or shape.key_dim <= 64:
