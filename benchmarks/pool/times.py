@@ -117,7 +117,8 @@ def main() -> None:
         added, own = added_to_plan(driver, layers, args.context, drafts)
         print(
             f"{name:22} adds a median of {statistics.median(added):.0f} us (mean "
-            f"{statistics.mean(added):.0f}) to runtime.plan's {statistics.median(own):.0f}"
+            f"{statistics.mean(added):.0f}, least {min(added):.0f}) to runtime.plan's "
+            f"{statistics.median(own):.0f} (least {min(own):.0f})"
         )
     few, many = admit_and_evict(1000), admit_and_evict(10000)
     print(f"ten times the prefixes take {many / few:.2f} times as long")

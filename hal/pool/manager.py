@@ -108,8 +108,7 @@ class Manager:
         given = read_rows(rows, self._limits)
         places = self._running_rows(given)
         if not given.new.all():  # rows without tokens do nothing
-            kept = np.flatnonzero(given.new).tolist()
-            places, given = places[kept], given.only(kept)
+            places, given = places[given.new > 0], given.without_empty()
         step = self.steps.plan(places, given, submit, lane=lane, after=after, bucket=bucket)
         if self.store.host.count:
             self.memory.evict_ahead(self._next_step)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hal.cache.groups import Group
 from hal.errors import HalError
-from hal.utils.fields import Array
+from hal.utils.fields import Array, largest, spans, starts
 
 if TYPE_CHECKING:
     from hal.pool.prefixes import Entry
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from hal.pool.tree import Node
 
 Status: TypeAlias = Literal["running", "suspended", "failed", "released"]
+RECENT = 1024  # tokens
 NEVER = 2**62  # a position that no sequence reaches
 
 
@@ -54,11 +55,11 @@ class Record:
         self.salt = salt  # None if nothing of it may be cached
         self.handle = Sequence(self)
         self._tokens = tokens
-        self.latest: list[int] = []  # tokens after those: a list is several times quicker to extend
+        self.tables: Tables | None = None  # while it is on the device, like `row`
+        self.row = -1
         self.unknown: list[int] = []  # positions of the tokens whose ids are still to come
         self.status: Status = "running"
         self.failure = ""  # why some of its bytes are not what its tokens would give
-        self.row = -1  # while it is on the device
         self.hits = 0  # that its entries start with
         self.stops: list[int] = []  # the positions at which to keep an entry, in order
         self.pin: Node[Entry] | None = None  # keeps its prompt in the tree, for others to fork from
@@ -66,13 +67,16 @@ class Record:
 
     @property
     def tokens(self) -> array[int]:
-        self._tokens.fromlist(self.latest)
-        self.latest.clear()
+        if self.tables is not None:
+            self._tokens.frombytes(self.tables.take_recent(self.row))
         return self._tokens
 
     @property
     def length(self) -> int:
-        return len(self._tokens) + len(self.latest)
+        return len(self._tokens) if self.tables is None else self.tables.length.item(self.row)
+
+    def leave_tables(self) -> None:
+        self._tokens, self.tables, self.row = self.tokens, None, -1
 
     @property
     def known(self) -> int:
@@ -117,7 +121,9 @@ class Tables:
         self.stop = np.zeros(0, np.int64)  # a step that settles so many has something to publish
         self.lanes = np.zeros(0, np.uint64)  # a bit for each lane whose open step has it
         self.records: dict[int, Record] = {}
-        self.latest: dict[int, list[int]] = {}  # of each record
+        # A step's tokens wait here, since adding them to each record would take a loop.
+        self._recent = np.zeros((0, RECENT), np.int32)
+        self._recent_count = np.zeros(0, np.int64)
         self.running: dict[Sequence, int] = {}  # the rows of those that may be planned
         self._unused: list[int] = []
 
@@ -127,7 +133,7 @@ class Tables:
             self._add_rows()
         row, length = self._unused.pop(), record.length
         record.row = self.running[record.handle] = row
-        self.records[row], self.latest[row] = record, record.latest
+        self.records[row], record.tables = record, self
         self.length[row], self.settled[row], self.stop[row] = length, settled, NEVER
         for group, table in self.groups.items():
             table.first[row], table.last[row] = first, last = reach(group, settled, length)
@@ -135,12 +141,31 @@ class Tables:
             table.units[row, first:last] = units[group]
 
     def remove(self, record: Record) -> None:
-        row, record.row = record.row, -1
+        row = record.row
+        record.leave_tables()
         self.running.pop(record.handle, None)
-        del self.records[row], self.latest[row]
+        del self.records[row]
         for table in self.groups.values():
             table.first[row] = table.last[row] = 0
         self._unused.append(row)
+
+    def append(self, rows: Array, new: Array, tokens: Array) -> None:
+        """Add so many of the packed tokens to each row."""
+        self.length[rows] += new
+        before = self._recent_count.take(rows)
+        if largest(after := before + new) > RECENT:
+            first, fit = starts(new), after <= RECENT
+            for at in np.flatnonzero(~fit).tolist():
+                own = tokens[first[at] : first[at] + new[at]]
+                self.records[rows.item(at)].tokens.frombytes(own.tobytes())
+            tokens = tokens[fit.repeat(new)]
+            rows, new, before, after = rows[fit], new[fit], before[fit], after[fit]
+        self._recent[cells(rows, before, new)] = tokens
+        self._recent_count[rows] = after
+
+    def take_recent(self, row: int) -> bytes:
+        count, self._recent_count[row] = self._recent_count.item(row), 0
+        return self._recent[row, :count].tobytes()
 
     def renumber(self, group: Group, sources: Array, targets: Array) -> None:
         """After units have moved."""
@@ -157,9 +182,18 @@ class Tables:
         self._unused += reversed(range(old, rows))
         self.length, self.settled = _enlarged(self.length, rows), _enlarged(self.settled, rows)
         self.stop, self.lanes = _enlarged(self.stop, rows), _enlarged(self.lanes, rows)
+        self._recent = _enlarged(self._recent, (rows, RECENT))
+        self._recent_count = _enlarged(self._recent_count, rows)
         for table in self.groups.values():
             table.units = _enlarged(table.units, (rows, table.units.shape[1]))
             table.first, table.last = _enlarged(table.first, rows), _enlarged(table.last, rows)
+
+
+def cells(rows: Array, first: Array, counts: Array) -> tuple[Array, Array]:
+    """An index of so many entries of each row of a table."""
+    if np.count_nonzero(counts == 1) == len(counts):
+        return rows, first
+    return rows.repeat(counts), spans(first, counts)
 
 
 def _enlarged(values: Array, shape: int | tuple[int, int]) -> Array:

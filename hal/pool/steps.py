@@ -6,7 +6,6 @@ then nothing that it wrote is shared, and nothing that it reads is freed or move
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -19,11 +18,11 @@ from hal.errors import HalError, OutOfCache
 from hal.limits import Bucket, Limits
 from hal.pool.memory import Memory
 from hal.pool.prefixes import keeps_all
-from hal.pool.sequences import NEVER, Record, reach
+from hal.pool.sequences import NEVER, Record, cells, reach
 from hal.pool.store import Ids, Store, Use
 from hal.pool.tokens import Rows
 from hal.pool.tree import TOKEN
-from hal.utils.fields import Array, largest, require_range, spans
+from hal.utils.fields import Array, largest, require_range
 
 
 class Progress(Protocol):
@@ -110,8 +109,10 @@ class Steps:
 
         if lane in self.open:  # the runtime has just retired it
             self._close(self.open[lane])
-        self._append_tokens(rows.tolist(), given)
-        tables.length[rows], tables.settled[rows] = ends, settled
+        for at, unknown in given.unknown.items():
+            tables.records[rows.item(at)].unknown += [past.item(at) + each for each in unknown]
+        tables.append(rows, new, given.tokens)
+        tables.settled[rows] = settled
         tables.lanes[rows] |= np.uint64(1 << lane)
         for at, record in records.items():
             record.stops = [stop for stop in record.stops if stop > settled[at]]
@@ -231,13 +232,13 @@ class Steps:
         table.last[rows] = ends = last + counts
         table.widen(largest(ends))
         units = self._store.units(group, self._store.create(group, total))
-        table.units[_cells(rows, last, counts)] = units
+        table.units[cells(rows, last, counts)] = units
 
     def _undo(self, rows: Array, counts: dict[Group, Array], stops: list[Stop]) -> None:
         for group, each in counts.items():
             table = self._paged[group]
             table.last[rows] -= each
-            units = table.units[_cells(rows, table.last[rows], each)]
+            units = table.units[cells(rows, table.last[rows], each)]
             self._store.drop({group: self._store.ids(group, units)}, Use.RUNNING)
         for stop in stops:
             self._store.drop(stop.slots, Use.RUNNING)
@@ -265,13 +266,6 @@ class Steps:
             drafts=given.drafts,
             snapshots=snapshots or (),
         )
-
-    def _append_tokens(self, rows: list[int], given: Rows) -> None:
-        for at, places in given.unknown.items():
-            record = self._tables.records[rows[at]]
-            record.unknown += [record.length + place for place in places]
-        latest = map(self._tables.latest.__getitem__, rows)
-        deque(map(list.extend, latest, given.tokens), maxlen=0)  # a loop, but not in Python
 
     def _records(self, opened: OpenStep) -> list[Record]:
         return [self._tables.records[row] for row in opened.rows.tolist()]
@@ -322,7 +316,7 @@ class Steps:
         if len(passed):
             rows, first, counts = rows.take(passed), first.take(passed), counts.take(passed)
             table.first[rows] = first + counts
-            units = table.units[_cells(rows, first, counts)]
+            units = table.units[cells(rows, first, counts)]
             self._store.drop_repeated(group, self._store.ids(group, units))
 
     def _let_leave(self) -> None:
@@ -346,7 +340,7 @@ class Steps:
         for each in self.open.values():
             first = table.first[each.rows]
             counts = table.last[each.rows] - first
-            found.append(table.units[_cells(each.rows, first, counts)])
+            found.append(table.units[cells(each.rows, first, counts)])
             if not group.paged:
                 found += [self._store.units(group, stop.slots[group]) for stop in each.stops]
         return np.concatenate(found)
@@ -358,10 +352,3 @@ def unfinished_reason(opened: OpenStep) -> str:
         f"{opened.lane}. Run every layer first, or plan after= that step on another "
         "lane, or release the sequence"
     )
-
-
-def _cells(rows: Array, first: Array, counts: Array) -> tuple[Array, Array]:
-    """An index of so many entries of each row of a table."""
-    if np.count_nonzero(counts == 1) == len(counts):
-        return rows, first
-    return rows.repeat(counts), spans(first, counts)

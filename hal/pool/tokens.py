@@ -23,16 +23,17 @@ class Rows(NamedTuple):
     """The columns of a step's rows."""
 
     sequences: Listed[Any]
-    tokens: Listed[Iterable[int]]
+    tokens: Array  # int32, packed
     new: Array
     drafts: Array | None
     unknown: Mapping[int, list[int]]  # by row, which of its new tokens have no id yet
     numbers: Array  # of the rows as they were given
 
-    def only(self, kept: list[int]) -> "Rows":
+    def without_empty(self) -> "Rows":
+        kept = np.flatnonzero(self.new).tolist()
         return Rows(
             sequences=[self.sequences[at] for at in kept],
-            tokens=[self.tokens[at] for at in kept],
+            tokens=self.tokens,
             new=self.new[kept],
             drafts=None if self.drafts is None else self.drafts[kept],
             unknown={row: self.unknown[at] for row, at in enumerate(kept) if at in self.unknown},
@@ -70,12 +71,13 @@ def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
     tokens = [row[1] for row in listed]
 
     unknown: dict[int, list[int]] = {}
-    if not _are_lists_of_ids(tokens):
+    if (packed := _pack_lists(tokens)) is None:
         tokens = [_read_row(at, given, limits, unknown) for at, given in enumerate(tokens)]
+        packed = np.frombuffer(b"".join(tokens), np.int32)
     new = np.fromiter(map(len, tokens), np.int64, len(tokens))
     return Rows(
         sequences=sequences,
-        tokens=tokens,
+        tokens=packed,
         new=new,
         drafts=_read_drafts([row[2] for row in listed]) if 3 in widths else None,
         unknown=unknown,
@@ -83,23 +85,26 @@ def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
     )
 
 
-def _are_lists_of_ids(tokens: Listed[Any]) -> bool:
-    """The usual case, checked without a loop in Python."""
+def _pack_lists(tokens: Listed[Any]) -> Array | None:
+    """The usual case, without a loop in Python: lists of valid ids."""
     if set(map(type, tokens)) != {list}:
-        return False
-    ids: list[int] = reduce(iadd, tokens, [])
-    return set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= INT32_MAX
+        return None
+    ids = array("I")
+    try:
+        ids.fromlist(reduce(iadd, tokens, []))
+    except (TypeError, OverflowError):
+        return None
+    packed = np.frombuffer(ids, np.int32)
+    return packed if len(packed) and packed.item(packed.argmin()) >= 0 else None
 
 
-def _read_row(row: int, given: Any, limits: Limits, unknown: dict[int, list[int]]) -> Listed[int]:
+def _read_row(row: int, given: Any, limits: Limits, unknown: dict[int, list[int]]) -> "array[int]":
     if isinstance(given, list | tuple):
         if places := [at for at, token in enumerate(given) if token is None]:
             unknown[row] = places
-            if len(places) == len(given):
-                return [0] * len(given)
             given = [0 if token is None else token for token in given]
         if all(type(token) is int and 0 <= token <= INT32_MAX for token in given):
-            return list(given)
+            return array("i", given)
     return read_tokens(f"row {row}", given, limits.tokens, "limits.tokens")
 
 
