@@ -16,6 +16,8 @@ import torch
 
 import hal
 from hal.plugins import Array
+from hal.pool.manager import Manager
+from hal.pool.tokens import Row
 
 from .books import MODELS, PAGE, open_books, prefill
 
@@ -69,16 +71,17 @@ def added_to_plan(
     with mock.patch.object(runtime, "plan", timed_plan):
         for _ in range(STEPS):
             tokens = rng.integers(0, 50000, (ROWS, 1 + drafts)).tolist()
-            rows = list(zip(sequences, tokens, *[[drafts] * ROWS] * bool(drafts)))
+            rows: list[Row] = [(*row, drafts) if drafts else row for row in zip(sequences, tokens)]
             start = time.process_time_ns()
             step = pool.plan(rows)
             whole.append((time.process_time_ns() - start) / 1000)
             step.mark_run()
+            del step  # or the next would be charged for freeing it
     return [total - own for total, own in zip(whole, inside)], inside
 
 
-def admit_and_evict(prefixes: int) -> float:
-    """The mean time of a request in a full pool: its admission, one step and its release.
+def full_pool(prefixes: int) -> tuple[Manager, Callable[[], None]]:
+    """With about so many cached, and what serves a request: its admission, one step and release.
 
     A third of the prompts go on from a recent one, and all start with the same 512 tokens.
     """
@@ -96,9 +99,7 @@ def admit_and_evict(prefixes: int) -> float:
 
     while books.stats().evictions < prefixes:
         request()
-    mean = statistics.mean(microseconds(request) for _ in range(1000))
-    print(f"{books.stats().prefixes:6} cached prefixes: {mean:.0f} us for a request")
-    return mean
+    return books, request
 
 
 def main() -> None:
@@ -120,8 +121,11 @@ def main() -> None:
             f"{statistics.mean(added):.0f}, least {min(added):.0f}) to runtime.plan's "
             f"{statistics.median(own):.0f} (least {min(own):.0f})"
         )
-    few, many = admit_and_evict(1000), admit_and_evict(10000)
-    print(f"ten times the prefixes take {many / few:.2f} times as long")
+    pools = full_pool(1000), full_pool(10000)
+    times = np.array([[microseconds(request) for _, request in pools] for _ in range(1000)]).mean(0)
+    for (books, _), mean in zip(pools, times):
+        print(f"{books.stats().prefixes:6} cached prefixes: {mean:.0f} us for a request")
+    print(f"ten times the prefixes take {times[1] / times[0]:.2f} times as long")
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ class Traffic:
             try:
                 with self.random.choice(self.streams)():
                     self.done[move.__name__] += move() is not False
-            except hal.OutOfCache:
+            except hal.OutOfCache as error:
+                assert "unfinished" not in str(error)  # nothing else keeps pages from moving
                 self.done["out of cache"] += 1
                 after = [
                     (x.sequence.length, x.sequence.status) for x in self.running + self.suspended
