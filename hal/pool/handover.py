@@ -8,6 +8,7 @@ import numpy as np
 from hal.errors import HalError
 from hal.pool.sequences import Record, reach
 from hal.pool.steps import Steps
+from hal.pool.stops import last_stop
 from hal.pool.store import Ids, Store, Use
 from hal.utils.fields import Array
 
@@ -53,7 +54,7 @@ def take_in(steps: Steps, record: Record, tokens: bytes, write: Callable[[Places
     record.stops = [stop for stop in record.stops if stop > length]
     steps.watch(record)
     if memory.prefixes.anywhere:
-        end = steps.last_stop(record, length)
+        end = last_stop(memory.prefixes, record, length)
         steps.publish(record, end, memory.reached(record.row, end, end), Use.CACHED)
 
 

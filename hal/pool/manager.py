@@ -13,6 +13,7 @@ from hal.limits import Bucket, Limits
 from hal.pool.prefixes import Hit
 from hal.pool.sequences import Record, Sequence, Status, reach
 from hal.pool.steps import Progress, S, Steps, unfinished_reason
+from hal.pool.stops import choose_stops, last_stop
 from hal.pool.store import Ids, Store, Use
 from hal.pool.tokens import Row, Rows, read_rows, read_tokens
 from hal.pool.tree import TOKEN
@@ -92,7 +93,8 @@ class Manager:
         if cache:
             self._prompt_tokens += len(tokens)
             self._hit_tokens += length
-            self._choose_stops(record, salt, usable, seen)
+            choose_stops(self._prefixes, record, salt, usable, seen)
+            self.steps.watch(record)
         return self._handle(record)
 
     def plan(
@@ -183,7 +185,7 @@ class Manager:
             self.steps.release(record)
         else:
             ids, settled = record.parked
-            end = self.steps.last_stop(record, settled)
+            end = last_stop(self._prefixes, record, settled)
             self.steps.publish(record, end, _up_to(ids, settled, end), Use.OFFLOADED)
             self.store.drop(ids, Use.SUSPENDED)
             record.status, record.parked = "released", None
@@ -299,19 +301,6 @@ class Manager:
         except OutOfCache:  # with no room for a copy, the sequence takes the entry's place
             prefixes.remove(hit.entry)
             return hit.ids
-
-    def _choose_stops(self, record: Record, salt: bytes, usable: bytes, seen: int) -> None:
-        """At the prompt's last block, and where it forks from one that was seen before."""
-        block, length = self._prefixes.block, record.length
-        if self._prefixes.anywhere:
-            record.stops = [len(usable) // TOKEN + 1]
-        elif end := len(usable) // TOKEN // block * block:
-            # A prompt that goes on from another's end is seen for a block more than it hits.
-            forks = [seen] if seen > length + block * (length > 0) else []
-            record.stops = sorted(stop for stop in {*forks, end} if stop > length)
-            record.pin = self._prefixes.tree.insert(salt, usable[: end * TOKEN])
-            record.pin.pins += 1
-        self.steps.watch(record)
 
     def _unpin(self, record: Record) -> None:
         if record.pin is not None:

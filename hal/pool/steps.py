@@ -18,7 +18,8 @@ from hal.errors import HalError, OutOfCache
 from hal.limits import Bucket, Limits
 from hal.pool.memory import Memory
 from hal.pool.prefixes import keeps_all
-from hal.pool.sequences import NEVER, Record, cells, reach
+from hal.pool.sequences import Record, cells, reach
+from hal.pool.stops import last_stop, next_stop, stops_within
 from hal.pool.store import Ids, Store, Use
 from hal.pool.tokens import Rows
 from hal.pool.tree import TOKEN
@@ -88,11 +89,7 @@ class Steps:
         wanted = {group: int(np.add.reduce(each)) for group, each in counts.items()}
         (due,) = (tables.stop.take(rows) <= settled).nonzero()
         records = {at: tables.records[int(rows[at])] for at in due.tolist()}
-        places = [
-            (at, position)
-            for at, record in records.items()
-            for position in self._stops_within(record, int(past[at]), int(settled[at]))
-        ]
+        places = list(stops_within(self._prefixes, records, past, settled))
         places = self._make_room(wanted, places, bucket)
         stops = [
             Stop(at, position, {group: self._store.create(group, 1) for group in self._states})
@@ -122,10 +119,7 @@ class Steps:
 
     def watch(self, record: Record) -> None:
         """Note the next position at which a running sequence has something to publish."""
-        stop = record.stops[0] if record.stops else NEVER
-        if record.stops and self._prefixes.anywhere:  # every step of the prompt
-            stop = 0
-        self._tables.stop[record.row] = stop
+        self._tables.stop[record.row] = next_stop(self._prefixes, record)
 
     def close_finished(self, lanes: int = -1) -> bool:
         """On the lanes whose bits are set. Returns whether there were any."""
@@ -200,12 +194,6 @@ class Steps:
             last = self.open[int(waiting[at]).bit_length() - 1]
             raise HalError(f"row {numbers[at]}: {unfinished_reason(last)}")
         return before
-
-    def _stops_within(self, record: Record, past: int, settled: int) -> list[int]:
-        if self._prefixes.anywhere:
-            position = settled - settled % self._prefixes.block
-            return [position] if position > past - self._limits.short else []
-        return [stop for stop in record.stops if past <= stop <= settled]
 
     def _make_room(
         self, pages: dict[Group, int], places: list[tuple[int, int]], bucket: Bucket | None
@@ -325,15 +313,9 @@ class Steps:
             if self._tables.lanes[record.row]:
                 self.leaving.append(record)
                 continue
-            end = self.last_stop(record, int(self._tables.settled[record.row]))
+            end = last_stop(self._prefixes, record, int(self._tables.settled[record.row]))
             self.publish(record, end, self.memory.reached(record.row, end, end), Use.CACHED)
             self.memory.unseat(record)
-
-    def last_stop(self, record: Record, settled: int) -> int:
-        """Where the entry of a released sequence ends."""
-        if not self._prefixes.anywhere:
-            return settled
-        return min(settled, record.known) // self._prefixes.block * self._prefixes.block
 
     def _fixed_units(self, group: Group) -> Array:
         table, found = self._tables.groups[group], [np.zeros(0, np.int32)]

@@ -39,6 +39,18 @@ def test_a_fork_is_seen_between_prompts_of_one_step():
     assert model.serve(prompts[2]) == 48
 
 
+def test_a_burst_of_prompts_keeps_one_state_at_their_fork():
+    model = opened("state")
+    model.serve(text(0, 20) + text(1, 15))
+    requests = [model.admit(text(0, 20) + text(n, 15)) for n in (2, 3, 4, 5)]
+    own = model.pool.stats.states
+    rows = [(request, request.waiting) for request in requests]
+    step = model.plan(rows)
+    assert model.pool.stats.states == own // 4 * (4 + 4 + 1)  # their own, their ends and the fork
+    model.run(step, rows)
+    assert model.serve(text(0, 20) + text(6, 15)) == 16
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_second_turn_starts_where_the_first_ended(kind):
     model, prompt, answer = opened(kind), text(1, 50), text(2, 21)
