@@ -105,9 +105,10 @@ class Manager:
         lane: int = 0,
         after: Progress | None = None,
         bucket: Bucket | None = None,
+        bidirectional: Iterable[tuple[int, int, int]] | None = None,
     ) -> S:
         lane = require_int("lane", lane, 0, self._limits.lanes - 1)
-        given = read_rows(rows, self._limits)
+        given = read_rows(rows, bidirectional, self._limits)
         places = self._running_rows(given)
         if not given.new.all():  # rows without tokens do nothing
             places, given = places[given.new > 0], given.without_empty()
@@ -149,6 +150,7 @@ class Manager:
             raise
         record = Record(self._identity, parent.salt, parent.tokens[:])
         record.unknown, record.stops = list(parent.unknown), list(parent.stops)
+        record.causal = parent.causal
         self.memory.seat(record, own, settled)
         self.steps.watch(record)
         return self._handle(record)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import NoReturn
 
 from torch import Tensor
@@ -122,7 +121,7 @@ class Pool:
         A row is (sequence, new token ids) or (sequence, new token ids, drafts), where drafts is how
         many of its last tokens may be withdrawn. An id that the host does not know yet is None.
         Every layer with a cache must run on the step before its sequences are used again.
-        `bidirectional` is as in `Batch`.
+        `bidirectional` is as in `Batch`. Nothing from the start of such a range on is cached.
         """
         if groups is not None and set(require_names("groups", groups)) != set(self.runtime.groups):
             raise HalError(
@@ -133,13 +132,13 @@ class Pool:
             check_bucket(bucket, self.runtime.limits)
 
         def submit(batch: Batch) -> Step:
-            if bidirectional is not None:
-                batch = replace(batch, bidirectional=list(bidirectional))
             self._storage.catch_up()
             return self.runtime.plan(batch, lane=lane, bucket=bucket, after=after, check=check)
 
         with self._lock:
-            return self._bound().plan(rows, submit, lane=lane, after=after, bucket=bucket)
+            return self._bound().plan(
+                rows, submit, lane=lane, after=after, bucket=bucket, bidirectional=bidirectional
+            )
 
     def withdraw(self, sequence: Sequence, count: int) -> None:
         """Take back its last `count` tokens, which must be drafts."""

@@ -58,6 +58,7 @@ class Record:
         self.tables: Tables | None = None  # while it is on the device, like `row`
         self.row = -1
         self.unknown: list[int] = []  # positions of the tokens whose ids are still to come
+        self.causal = NEVER  # its first tokens, whose caches depend on no later one
         self.status: Status = "running"
         self.failure = ""  # why some of its bytes are not what its tokens would give
         self.hits = 0  # that its entries start with
@@ -79,9 +80,9 @@ class Record:
         self._tokens, self.tables, self.row = self.tokens, None, -1
 
     @property
-    def known(self) -> int:
-        """How many of its first tokens have ids."""
-        return self.unknown[0] if self.unknown else self.length
+    def shareable(self) -> int:
+        """How many of its first tokens have caches that their ids describe."""
+        return min(self.causal, self.unknown[0] if self.unknown else self.length)
 
 
 def reach(group: Group, settled: Any, length: Any) -> tuple[Any, Any]:

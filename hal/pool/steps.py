@@ -108,6 +108,9 @@ class Steps:
             self._close(self.open[lane])
         for at, unknown in given.unknown.items():
             tables.records[rows.item(at)].unknown += [past.item(at) + each for each in unknown]
+        for at, start, _ in given.bidirectional or ():
+            record = tables.records[rows.item(at)]
+            record.causal = min(record.causal, start)
         tables.append(rows, new, given.tokens)
         tables.settled[rows] = settled
         tables.lanes[rows] |= np.uint64(1 << lane)
@@ -151,7 +154,7 @@ class Steps:
 
     def publish(self, record: Record, position: int, ids: Ids, use: Use) -> Ids | None:
         """Keep an entry for the sequence's first tokens, if they may be shared."""
-        if record.salt is None or record.failure or not 0 < position <= record.known:
+        if record.salt is None or record.failure or not 0 < position <= record.shareable:
             return None
         tokens = record.tokens.tobytes()[: position * TOKEN]
         return self._prefixes.publish(record.salt, tokens, ids, use, hits=record.hits)
@@ -253,6 +256,7 @@ class Steps:
             slots=slots or None,
             drafts=given.drafts,
             snapshots=snapshots or (),
+            bidirectional=given.bidirectional,
         )
 
     def _records(self, opened: OpenStep) -> list[Record]:

@@ -54,7 +54,7 @@ def last_stop(prefixes: Prefixes, record: Record, settled: int) -> int:
     """The stop of a sequence that goes no further."""
     if not prefixes.anywhere:
         return settled
-    return min(settled, record.known) // prefixes.block * prefixes.block
+    return min(settled, record.shareable) // prefixes.block * prefixes.block
 
 
 def _fork_at(record: Record, position: int) -> Node[Entry] | None:

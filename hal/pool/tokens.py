@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from hal.batch import Batch, bidirectional_ranges
 from hal.errors import INT32_MAX, HalError, require_int
 from hal.limits import Limits
 from hal.pool.sequences import Sequence
@@ -28,6 +29,7 @@ class Rows(NamedTuple):
     drafts: Array | None
     unknown: Mapping[int, list[int]]  # by row, which of its new tokens have no id yet
     numbers: Array  # of the rows as they were given
+    bidirectional: list[tuple[int, int, int]] | None
 
     def without_empty(self) -> "Rows":
         kept = np.flatnonzero(self.new).tolist()
@@ -38,6 +40,10 @@ class Rows(NamedTuple):
             drafts=None if self.drafts is None else self.drafts[kept],
             unknown={row: self.unknown[at] for row, at in enumerate(kept) if at in self.unknown},
             numbers=self.numbers[kept],
+            bidirectional=self.bidirectional
+            and [
+                (kept.index(at), start, end) for at, start, end in self.bidirectional if at in kept
+            ],
         )
 
 
@@ -55,7 +61,7 @@ def read_tokens(name: str, values: Any, most: int, limit: str) -> "array[int]":
     return array("i", ids.astype(np.int32).tobytes())
 
 
-def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
+def read_rows(rows: Iterable[Row], bidirectional: Any, limits: Limits) -> Rows:
     try:
         listed: list[Any] = list(rows)
         widths = set(map(len, listed))
@@ -82,6 +88,7 @@ def read_rows(rows: Iterable[Row], limits: Limits) -> Rows:
         drafts=_read_drafts([row[2] for row in listed]) if 3 in widths else None,
         unknown=unknown,
         numbers=np.arange(len(new)),
+        bidirectional=None if bidirectional is None else _read_ranges(bidirectional, len(new)),
     )
 
 
@@ -106,6 +113,12 @@ def _read_row(row: int, given: Any, limits: Limits, unknown: dict[int, list[int]
         if all(type(token) is int and 0 <= token <= INT32_MAX for token in given):
             return array("i", given)
     return read_tokens(f"row {row}", given, limits.tokens, "limits.tokens")
+
+
+def _read_ranges(given: Any, rows: int) -> list[tuple[int, int, int]]:
+    listed = list(given) if isinstance(given, Iterable) else given
+    found = bidirectional_ranges(Batch(past=(), new=(), bidirectional=listed), rows)
+    return [(row, start, end) for row, start, end in found.tolist()]
 
 
 def _read_drafts(drafts: Listed[Any]) -> Array:

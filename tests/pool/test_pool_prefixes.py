@@ -3,10 +3,11 @@
 import random
 
 import pytest
+import torch
 
 import hal
 
-from .model import HYBRID, VOCABULARY, WINDOW, Model, layers_of
+from .model import HYBRID, LIMITS, VOCABULARY, WINDOW, Model, layers_of
 
 KINDS = {
     "hybrid": HYBRID,
@@ -109,6 +110,18 @@ def test_tokens_that_were_on_the_device_are_cached_once_they_are_resolved(resolv
         model.resolve(request)
     model.release(request)
     assert model.serve(tokens) == hit
+
+
+def test_a_bidirectional_range_keeps_its_row_and_is_not_shared():
+    spec = hal.Attention(heads=1, kv_heads=1, head_dim=8, bidirectional=True)
+    pool = hal.Pool(hal.select("cpu").open({"a": spec}, LIMITS, dtype=torch.float32), "1MiB")
+    empty, seeing, causal = pool.admit([1]), pool.admit(text(1, 60)), pool.admit(text(2, 60))
+    rows = [(empty, []), (seeing, text(1, 60)), (causal, text(2, 60))]
+    q, positions = torch.zeros(120, 1, 8), torch.arange(60.0).repeat(2)[:, None, None]
+    out = pool.plan(rows, bidirectional=[(1, 20, 50)]).attention("a", q, q, q + positions)
+    assert out[[20, 80], 0, 0].tolist() == pytest.approx([49 / 2, 20 / 2])  # the mean position seen
+    pool.release(seeing)
+    assert [pool.admit(text(n, 60)).length for n in (1, 2)] == [16, 48]
 
 
 def test_equal_prompts_of_one_step_end_up_on_the_same_pages():

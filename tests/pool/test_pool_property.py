@@ -12,7 +12,7 @@ import torch
 import hal
 from hal.conformance.harness import CATALOGUE
 from hal.conformance.harness.catalogue import MODEL_SIZED
-from hal.conformance.harness.layers import Mamba
+from hal.conformance.harness.layers import Mamba, Paged
 
 from .model import HYBRID, LIMITS, VOCABULARY, WINDOW, Model, layers_of
 
@@ -237,6 +237,7 @@ READER = {"reader": WINDOW["window"]}
 MODELS = {
     "attention alone": (layers_of("attention"), {}),
     "windows alone": (WINDOW, {}),
+    "chunks": ({"chunks": Paged(hal.Attention(2, 1, 16, chunk=24))} | layers_of("attention"), {}),
     "states alone": (layers_of("conv-plain", "linear"), {}),
     "mla and delta": (layers_of("mla", "delta"), {"page_size": 8}),
     "quantised": (layers_of("attention-fp8", "mla-fp8", "conv"), {}),
