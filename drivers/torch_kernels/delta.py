@@ -18,7 +18,8 @@ import hal
 from hal.plugins import Cache, DeltaCall, Setup
 
 from .precision import without_autocast
-from .ring import Chunk, Group, TorchRing
+from .ring import TorchRing, ring_window
+from .rows import Chunk, Groups
 
 LONG_CHUNK = 32  # tokens
 LEAST_DECAY = -200.0  # its exponential is 0
@@ -67,17 +68,18 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
             self._levels.append(Level(*(x.to(self.device) for x in found)))
 
     @without_autocast
-    def run(self, plan: list[Group], call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
-        for group in plan:
+    def run(self, plan: Groups, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
+        uses_ring = self.uses_ring(plan, cache)
+        for group in plan.of(call):
             state = cache["state"][group.sources].float()
             checkpoint = state.masked_fill_(group.past.view(-1, 1, 1, 1) == 0, 0)
             if "position" in cache:
-                positions, held = group.window(cache)
+                positions, held = ring_window(group, cache)
                 slot, cell = group.sources[:, None], positions % positions.shape[1]
                 names = "ring_keys", "ring_values", "ring_decays"
                 ring = Writes(*(self._by_head(cache[name][slot, :, cell]) for name in names))
                 state = ring.only(held).folded(checkpoint)
-                if group.held is None:
+                if not uses_ring:
                     checkpoint = state
                 else:
                     kept = held & (positions < group.keep[:, None])
@@ -88,15 +90,13 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
                 kept = chunk.positions < group.keep[:some, None]
                 checkpoint[:some] = writes.only(kept).folded(checkpoint[:some])
             self.store(group, cache, checkpoint)
-            if group.held is not None and "position" in cache:  # short rows, in one chunk
-                row, _, position, token = group.held
-                index = (position - group.past[row]).clamp(min=0)
+            if uses_ring:
                 new = {
-                    "ring_keys": (1, call.k[token.clamp(min=0)]),
-                    "ring_values": (1, writes.u[row, :, index]),
-                    "ring_decays": (1, writes.g[row, :, index]),
+                    "ring_keys": (2, call.k[group.chunks[0].tokens]),
+                    "ring_values": (2, writes.u.transpose(1, 2)),
+                    "ring_decays": (2, writes.g.transpose(1, 2)),
                 }
-                self.hold(group, group.held, cache, new)
+                self.store_ring(group, cache, new)
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[rows, n, heads or key heads, ...] as [rows, H, n, width]"""
@@ -125,8 +125,7 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
                 u[:, :, later] -= overlaps[:, :, later, j, None] * u[:, :, j, None]
                 y[:, :, later] += scores[:, :, later, j, None] * u[:, :, j, None]
         y = (y + (q * k).sum(-1, keepdim=True) * u) * (rq * self.spec.key_dim**-0.5)
-        y = y.transpose(1, 2).flatten(0, 1)[chunk.written]
-        call.out[chunk.tokens.flatten()[chunk.written]] = y.to(call.out.dtype)
+        chunk.store(call.out, y.transpose(1, 2))
         return Writes(k, u, g)
 
 

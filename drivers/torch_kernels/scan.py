@@ -9,7 +9,8 @@ from torch.nn.functional import pad, silu, softplus
 from hal.plugins import Cache, ScanCall, ScanSpec
 
 from .precision import without_autocast
-from .ring import Chunk, Group, TorchRing
+from .ring import TorchRing, ring_window
+from .rows import Chunk, Group, Groups
 
 
 class Inputs(NamedTuple):
@@ -50,22 +51,22 @@ class TorchScan(TorchRing[ScanSpec]):
     specs = (ScanSpec,)
 
     @without_autocast
-    def run(self, plan: list[Group], call: ScanCall, cache: Cache, workspace: Tensor) -> None:
+    def run(self, plan: Groups, call: ScanCall, cache: Cache, workspace: Tensor) -> None:
         shape = self.spec.scan
-        stored = cache["state"]
+        stored, uses_ring = cache["state"], self.uses_ring(plan, cache)
 
         def turned(states: Tensor) -> Tensor:
             """Never the cache itself: an NPU may copy all of a strided tensor to index it."""
             return states.mT if shape.key_major else states
 
-        for group in plan:
+        for group in plan.of(call):
             state = turned(stored[group.sources]).float().unflatten(1, (shape.groups, -1))
             state.masked_fill_(group.past.view(-1, 1, 1, 1, 1) == 0, 0)
             checkpoint = state
             if "position" in cache:
                 ring, positions = self._ring(group, cache)
                 state = ring.folded(checkpoint)
-                if group.held is None:
+                if not uses_ring:
                     checkpoint = state
                 else:
                     checkpoint = ring.only(positions < group.keep[:, None]).folded(checkpoint)
@@ -73,16 +74,16 @@ class TorchScan(TorchRing[ScanSpec]):
                 some = len(chunk.tokens)
                 inputs = self._inputs(call, chunk.tokens).only(chunk.real)
                 self._emit(call, chunk, inputs, state[:some])
-                if group.held is not None:  # short rows, so this is the only chunk
+                if uses_ring:  # short rows, so this is the only chunk
                     inputs = inputs.only(chunk.positions < group.keep[:some, None])
                 checkpoint[:some] = inputs.folded(checkpoint[:some])
             self.store(group, cache, turned(checkpoint.flatten(1, 2)))
-            if group.held is not None and "position" in cache:
-                self._hold(group, group.held, call, cache)
+            if uses_ring:
+                self._store_ring(group, call, cache)
 
     def _ring(self, group: Group, cache: Cache) -> tuple[Inputs, Tensor]:
         """What lies between each source's checkpoint and `past`, and its positions."""
-        positions, held = group.window(cache)
+        positions, held = ring_window(group, cache)
         slot, cell = group.sources[:, None], positions % positions.shape[1]
         k, v = (self._by_head(cache[name][slot, :, cell]) for name in ("ring_keys", "ring_values"))
         gates = self._by_head(cache["ring_gates"][slot, :, :, cell])
@@ -108,16 +109,15 @@ class TorchScan(TorchRing[ScanSpec]):
 
     def _emit(self, call: ScanCall, chunk: Chunk, inputs: Inputs, state: Tensor) -> None:
         y = inputs.outputs(state, self._by_head(call.q[chunk.tokens]))
-        y = y.flatten(1, 2).transpose(1, 2).flatten(0, 1)[chunk.written] * self.spec.scan.scale
-        tokens = chunk.tokens.flatten()[chunk.written]
+        y = y.flatten(1, 2).transpose(1, 2) * self.spec.scan.scale
         if call.D is not None:
-            y += call.D.float()[:, None] * call.v[tokens]
+            y += call.D.float()[:, None] * call.v[chunk.tokens]
         if call.z is not None:
-            y *= silu(call.z[tokens].float())
-        call.out[tokens] = y.to(call.out.dtype)
+            y *= silu(call.z[chunk.tokens].float())
+        chunk.store(call.out, y)
 
-    def _hold(self, group: Group, held: Tensor, call: ScanCall, cache: Cache) -> None:
-        token = held[3].clamp(min=0)
-        new = {"ring_keys": (1, call.k[token]), "ring_values": (1, call.v[token])}
-        gates = torch.stack(self._gates(call, token), -1)
-        self.hold(group, held, cache, new | {"ring_gates": (2, gates)})
+    def _store_ring(self, group: Group, call: ScanCall, cache: Cache) -> None:
+        tokens = group.chunks[0].tokens
+        new = {"ring_keys": (2, call.k[tokens]), "ring_values": (2, call.v[tokens])}
+        gates = torch.stack(self._gates(call, tokens), -1)
+        self.store_ring(group, cache, new | {"ring_gates": (3, gates)})

@@ -15,7 +15,7 @@ from hal.plugins.hooks import hookimpl
 from hal.plugins.kernel import Kernel, Setup
 from hal.plugins.rows import Column, Rows
 from hal.utils.fields import Array, spans, starts
-from hal.utils.tensors import Scratch, as_bits, to_device
+from hal.utils.tensors import Scratch, as_bits, store_where, to_device
 
 __all__ = [
     "CHANNEL_TILE",
@@ -55,5 +55,6 @@ __all__ = [
     "hookimpl",
     "spans",
     "starts",
+    "store_where",
     "to_device",
 ]

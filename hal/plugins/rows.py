@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -139,6 +140,27 @@ class Rows:
     def derive(self, start: Array, new: Array, past: Array, keys: Array) -> Rows:
         """Other attention rows in the same step, for a kernel built from kernels."""
         return Rows(self._tables, start=start, new=new, past=past, keys=keys)
+
+    def renumbered(self, some: slice, tables: Tables | None = None) -> Rows:
+        """Some state rows, each with its own slot and source, from 0.
+
+        In the step's tables they keep their bucket. In others they need all values on the host.
+        """
+        bucket, own = None, np.arange(len(self.new[some]))
+        if self.bucket and tables is None:
+            bucket = replace(self.bucket, rows=len(range(self.count)[some]))
+        past = (self._places or {}).get(Column.PAST)
+        return Rows(
+            tables or self._tables,
+            start=self.start[some],
+            new=self.new[some],
+            past=self.past[some],
+            drafts=self.drafts[some],
+            slots=own,
+            sources=own,
+            places=None if past is None else {Column.PAST: past[some]},
+            bucket=bucket,
+        )
 
     def packed(self, alone: bool) -> tuple[Rows, slice | Tensor]:
         """The same rows with adjacent tokens from 0, and where those tokens are in the call.

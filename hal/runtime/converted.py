@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hal.ops.base import Cache, SlotCopy, Spec
 from hal.ops.paged import PagedSpec
 from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
-from hal.plugins.rows import COLUMNS, Rows
+from hal.plugins.rows import COLUMNS, Column, Rows
 from hal.plugins.tables import TABLE_ALIGN, Tables
 from hal.runtime.conversion import Converter
 from hal.runtime.wrappers import Wrapper
 from hal.utils.fields import Array, spans, starts
-from hal.utils.tensors import to_device
 
 GROUP_BYTES = 1 << 25  # of a lane's copy, unless one row needs more
 
@@ -39,8 +39,13 @@ class _Converted(Wrapper):
     def follow(self, inner: Kernel[Spec]) -> None:
         super().follow(inner)
         self.bare_state, self.second_stream, self.metadata = True, False, self._metadata
-        if self._copies or not self._room:
+        if not self._is_direct:
             self.capturable, self.host_lengths, self.checks_spans = False, True, False
+
+    @property
+    def _is_direct(self) -> bool:
+        """Whether the caches are bare states, which need no copy."""
+        return self._room > 0 and not self._copies
 
     def decline_caches(self, caches: Sequence[Cache]) -> str | None:
         return self.inner.decline_caches(caches) if self._are_bare(caches) else None
@@ -128,52 +133,63 @@ class ConvertedPages(_Converted):
             self.inner.run(group.plan, call, group.copy, workspace)
 
 
-class _SlotGroup(NamedTuple):
+class _SlotPlan(NamedTuple):
     copy: Cache
-    read: SlotCopy
-    written: SlotCopy
-    plan: Any
-    tables: Tables  # which the plan points into
+    table: Tensor  # [rows, Column]
+    groups: list[tuple[slice, Any]]  # rows, and the kernel's plan for them
+    padded: bool
+    tables: list[Tables]  # which those plans point into
 
 
 class ConvertedSlots(_Converted):
+    def follow(self, inner: Kernel[Spec]) -> None:
+        super().follow(inner)
+        # A kernel that needs only its row table can have that in the step's own tables.
+        self._in_step = not (inner.host_lengths or self._metadata)
+        if self._in_step:
+            limits = self.setup.limits
+            self.host_lengths, self.metadata = False, (2 * limits.rows + limits.tokens) * COLUMNS
+            # A step of padding alone writes slot 0 back as it was, which another lane may be using.
+            self.capturable = inner.capturable and (limits.lanes == 1 or self._is_direct)
+
     def _room_for(self, bound: int, affordable: int) -> int:
         return max(1, min(bound, self.setup.limits.rows, affordable))
 
     def plan(self, rows: Rows) -> Any:
-        if not self._copies:
+        if self._is_direct:
             return self.inner.plan(rows)
-        return [self._plan_group(rows, x) for x in _groups(np.ones_like(rows.new), self._room)]
-
-    def _plan_group(self, rows: Rows, which: Array) -> _SlotGroup:
-        tables, own = self._tables(rows, len(which), 0), np.arange(len(which))
-        some = Rows(
-            tables,
-            start=rows.start[which],
-            new=rows.new[which],
-            past=rows.past[which],
-            drafts=rows.drafts[which],
-            slots=own,
-            sources=own,
-        )
-        copy = self._copies[rows.lane]
-        parts = {name: part[: len(which)] for name, part in copy.items()}
-        return _SlotGroup(
-            copy=copy,
-            read=SlotCopy(to_device(rows.sources[which], self.device), parts),
-            written=SlotCopy(to_device(rows.slots[which], self.device), parts),
-            plan=self.inner.plan(some),
-            tables=tables,
-        )
+        padded = self.capturable and rows.bucket is not None
+        count = rows.count if padded else len(rows.new)
+        buffer, at, _ = rows.table
+        table = buffer[at : at + count * COLUMNS].view(count, COLUMNS)
+        plan = _SlotPlan(self._copies[rows.lane], table, [], padded, [])
+        for first in range(0, count, self._room):
+            some = slice(first, min(first + self._room, count))
+            if self._in_step:
+                renumbered = rows.renumbered(some)
+            else:
+                plan.tables.append(self._tables(rows, self._room, 0))
+                renumbered = rows.renumbered(some, plan.tables[-1])
+            plan.groups.append((some, self.inner.plan(renumbered)))
+        return plan
 
     def run(self, plan: Any, call: Any, cache: Cache, workspace: Tensor) -> None:
-        if not self._copies:
+        if self._is_direct:
             self.inner.run(plan, call, cache, workspace)
             return
-        for group in plan:
-            self._converter.read_slots(cache, group.read)
-            self.inner.run(group.plan, call, group.copy, workspace)
-            self._converter.write_slots(cache, group.written)
+        slots, sources = (plan.table[:, column].long() for column in (Column.SLOT, Column.SOURCE))
+        live = slots >= 0
+        if plan.padded:  # padding rows store the first row's slot again
+            first = slots[:1].clamp(min=0)
+            slots, sources = torch.where(live, slots, first), torch.where(live, sources, first)
+        for some, own_plan in plan.groups:
+            parts = {name: part[: some.stop - some.start] for name, part in plan.copy.items()}
+            self._converter.read_slots(cache, SlotCopy(sources[some], parts))
+            self.inner.run(own_plan, call, plan.copy, workspace)
+            if plan.padded and not some.start:  # as that row has just left it
+                rows = torch.arange(some.stop, device=self.device) * live[some]
+                parts = {name: part[rows] for name, part in parts.items()}
+            self._converter.write_slots(cache, SlotCopy(slots[some], parts))
 
 
 def _groups(sizes: Array, room: int) -> Iterator[Array]:

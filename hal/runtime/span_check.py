@@ -14,7 +14,7 @@ from hal.cache.groups import Layer
 from hal.ops.span import SPAN, continues, span_after
 from hal.plugins.rows import COLUMNS, Column, Rows
 from hal.runtime.faults import Faults
-from hal.utils.tensors import as_integers
+from hal.utils.tensors import as_integers, store_where
 
 
 class SpanCheck:
@@ -50,7 +50,7 @@ class SpanCheck:
         saved = [part[slots] for part in parts]
         launch()
         for part, before in zip(parts, saved):
-            _store(part, slots, before, refused)
+            store_where(part, slots, before, refused)
         _store_spans(layer.cache[SPAN], entries, live & ~refused)
         _poison(out, start, new, refused)
 
@@ -61,15 +61,9 @@ class SpanCheck:
         return torch.where(live[:, None], table, table[:1]).T.clamp(min=0), live
 
 
-def _store(part: Tensor, slots: Tensor, values: Tensor, chosen: Tensor) -> None:
-    """torch has no masked store. Adding 0 to the others cannot undo another stream's write."""
-    change = part[slots].neg_().add_(values).mul_(chosen.view(-1, *[1] * (part.dim() - 1)))
-    part.index_add_(0, slots, change)
-
-
 def _store_spans(part: Tensor, entries: Tensor, chosen: Tensor) -> None:
     spans = span_after(entries[Column.PAST] + entries[Column.NEW], entries[Column.DRAFTS]).int()
-    _store(part, entries[Column.SLOT], spans.view(-1, *[1] * (part.dim() - 1)), chosen)
+    store_where(part, entries[Column.SLOT], spans.view(-1, *[1] * (part.dim() - 1)), chosen)
 
 
 def _poison(out: Tensor, start: Tensor, new: Tensor, refused: Tensor) -> None:

@@ -57,6 +57,17 @@ def as_integers(tensor: Tensor) -> Tensor:
     return tensor.view(sizes[tensor.element_size()])
 
 
+def store_where(target: Tensor, indices: Tensor, values: Tensor, chosen: Tensor) -> None:
+    """`target[indices[i]] = values[i]` where `chosen[i]`, without the wait that a mask would cost.
+
+    torch has no masked store, so this adds the difference of the bits. The other entries add 0,
+    which cannot undo a write of another entry's, or of another stream's.
+    """
+    target, values = as_integers(target), as_integers(values)
+    change = target[indices].neg_().add_(values).mul_(chosen.view(-1, *[1] * (target.dim() - 1)))
+    target.index_add_(0, indices, change)
+
+
 def host_bytes(tensor: Tensor) -> memoryview:
     """Its elements in order. On an accelerator this waits."""
     if not tensor.numel():

@@ -11,7 +11,8 @@ from transposed import TRANSPOSED, Gather, Transposed, Write
 
 import hal
 from hal.conformance.case import all_cases
-from hal.conformance.harness import CATALOGUE, LIMITS, Rig, Row
+from hal.conformance.cases.graphs import Replay
+from hal.conformance.harness import CATALOGUE, LIMITS, PAD, STATEFUL, Rig, Row
 from hal.conformance.harness.layers import Paged
 from hal.conformance.harness.schedules import tour
 from hal.conformance.trial import Trial
@@ -80,6 +81,24 @@ def test_rows_go_through_the_copy_in_groups(monkeypatch, name):
     sequences = [rig.sequence(length) for length in (40, 3, 33, 20)]
     rig.run(*(Row(sequence, new) for sequence, new in zip(sequences, (1, 30, 4, 2))))
     rig.run(Row(rig.fork(sequences[0]), 2), Row(rig.fork(sequences[0]), 6), Row(sequences[1], 1))
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize("group_bytes", [1, 20_000, 1 << 25])
+def test_a_graph_converts_slots_with_lengths_on_the_device(monkeypatch, name, group_bytes):
+    """As on a chip, where the plain-torch kernels read nothing on the host."""
+    monkeypatch.setattr(converted, "GROUP_BYTES", group_bytes)
+    chip = type("Chip", (Transposed,), {"device_type": "xpu"})(CPU.device)
+    rig = open_rig(chip, [name], limits=replace(LIMITS, lanes=1), device_lengths=True)
+    a, b = rig.sequence(13), rig.sequence(5)
+    run = Replay(rig, hal.Bucket(rows=6, tokens=16, max_new=4))
+    rig.restate = lambda batch: replace(batch, past=torch.tensor(batch.past), max_past=64)
+    assert not rig.runtime.kernels(name)["short"].host_lengths
+    run(Row(rig.fork(a), 2, drafts=1), PAD, Row(b, 3))
+    for turn in range(6):
+        run(*[Row(b, 1), Row(rig.sequence(), 2)][: turn % 3], Row(a, 4, drafts=3))
+        a.withdraw(turn % 4)
+    run(PAD)
 
 
 def test_the_default_page_size_is_not_read_from_a_shape():

@@ -21,6 +21,8 @@ class Launch:
     def __init__(self, kernel, rows, call, cache, workspace):
         self.kernel, self.rows, self.cache, self.workspace = kernel, copy(rows), cache, workspace
         self.call = copy(call)
+        if rows is not None:
+            vars(self.rows).pop("table", None)  # so that it shows what a fault alters
 
     def __call__(self):
         base = self.kernel.base
