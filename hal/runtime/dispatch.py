@@ -88,7 +88,15 @@ class Dispatcher:
                 launches.append(Launch(kernel, kernel.plan(rows), tokens, spans))
         self._plans[layer_set] = Prepared(launches, schedule.locations, slots)
 
-    def run(self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool) -> Tensor:
+    def attend(
+        self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        out = self.run(name, kind, call, out, lse)
+        return out if call.lse is None else (out, call.lse)
+
+    def run(
+        self, name: str, kind: type, call: Call, out: Tensor | None, lse: bool = False
+    ) -> Tensor:
         """Returns the output. With `lse`, the call then holds its LSE."""
         if torch.is_grad_enabled():
             with torch.no_grad():
@@ -137,7 +145,7 @@ class Dispatcher:
         if self.handle is NO_HANDLE:
             raise HalError(RETIRED)
         if not (isinstance(spec, kind) and isinstance(call, spec.call_type)):
-            raise HalError(wrong_kind(type(spec), kind, call))
+            raise HalError(_wrong_kind(type(spec), kind, call))
         if self._closed and layer.group:
             raise HalError("this step is closed: its pool has gone on to other work")
         if layer_set not in self._plans:
@@ -277,7 +285,7 @@ class Dispatcher:
             raise HalError(RETIRED)
 
 
-def wrong_kind(spec: type[Spec], kind: type, call: object) -> str:
+def _wrong_kind(spec: type[Spec], kind: type, call: object) -> str:
     if issubclass(spec, kind):
         return f"it takes a {spec.call_type.__name__}, not a {type(call).__name__}"
     return f"it is a {spec.__name__}, and this call is for {kind.__name__}"

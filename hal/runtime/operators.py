@@ -4,7 +4,7 @@ A step reaches an operator as a handle, so it is an input of the graph and anoth
 compilation. Caches are no inputs at all. Instead every operator declares that it changes the
 runtime's handle, which keeps the calls in their order, and those whose results go unused.
 
-Dynamo traces the `trace_` functions, and eager calls use nothing here.
+Dynamo traces `Tracer` and the `trace_` functions, and eager calls use nothing here.
 """
 
 from operator import index
@@ -16,14 +16,15 @@ from torch import Tensor
 from hal.errors import HalError
 from hal.ops.base import Call
 from hal.ops.paged import Scale
-from hal.runtime.context import Context, Traced
-from hal.runtime.dispatch import RETIRED, Dispatcher, wrong_kind
+from hal.runtime.context import Context
+from hal.runtime.dispatch import RETIRED, Dispatcher
 from hal.runtime.handles import target_of
 from hal.utils.fields import Ints
 
 # `names` are those of the tensors and then of the numbers, with spaces between. The first tensor
 # gives the output its length. An LSE that was not asked for is empty.
 CALL = "Tensor(a!) runtime, Tensor step, int layer, str names, Tensor[] tensors, float[] numbers"
+OPERANDS = Tensor, int, float, type(None)
 SCHEMAS = {
     "call": f"({CALL}, bool lse, int[] shape, ScalarType dtype) -> (Tensor, Tensor)",
     "call_out": f"({CALL}, bool lse, Tensor(b!) out) -> Tensor",
@@ -35,23 +36,43 @@ for _name, _schema in SCHEMAS.items():
     torch.library.define(f"hal::{_name}", _schema, tags=[torch.Tag.cudagraph_unsafe])
 
 
-def trace_call(
-    step: Dispatcher, layer: str, kind: type, call: Call, out: Tensor | None, lse: bool
-) -> tuple[Tensor, Tensor]:
-    traced = _find(step.context, layer)
-    if not issubclass(traced.kind, kind) or not isinstance(call, traced.kind.call_type):
-        raise HalError(f"layer {layer!r}: {wrong_kind(traced.kind, kind, call)}")
-    given = {traced.first: None} | call.arguments()
-    if any(callable(value) for value in given.values()):
-        from hal.runtime.uncompiled import run_eagerly  # which loads Dynamo
+class Tracer:
+    """Stands in for a step's dispatcher while Dynamo traces a call."""
 
-        return run_eagerly(step, layer, kind, call, out, lse)  # type: ignore[no-any-return]
-    # `index` keeps the sizes of a layer static where those of the tensors are dynamic.
-    arguments = step.context.handle, step.handle, index(traced.number), *_flattened(given), lse
-    if out is not None:
-        return out, torch.ops.hal.call_out(*arguments, out)
-    shape = [index(size) for size in traced.shape]
-    return torch.ops.hal.call(*arguments, shape, step.context.dtype)  # type: ignore[no-any-return]
+    def __init__(self, step: Dispatcher) -> None:
+        self._step = step
+
+    def run(self, layer: str, kind: type, call: Call, out: Tensor | None) -> Tensor:
+        return self._call(layer, kind, call, out, lse=False)[0]
+
+    def attend(
+        self, layer: str, kind: type, call: Call, out: Tensor | None, lse: bool
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        results = self._call(layer, kind, call, out, lse)
+        return results if lse else results[0]
+
+    def _call(
+        self, layer: str, kind: type, call: Call, out: Tensor | None, lse: bool
+    ) -> tuple[Tensor, Tensor]:
+        step, given = self._step, call.arguments()
+        traced = step.context.traced.get(layer)
+        if not (
+            traced is not None
+            and issubclass(traced.kind, kind)
+            and isinstance(call, traced.kind.call_type)
+            and isinstance(given[traced.first], Tensor)
+            and all(isinstance(value, OPERANDS) for value in given.values())
+        ):
+            from hal.runtime.uncompiled import run_eagerly  # which loads Dynamo
+
+            return run_eagerly(step, layer, kind, call, out, lse)  # type: ignore[no-any-return]
+        operands = _flattened({traced.first: None} | given)
+        # `index` keeps a layer's numbers static where the tensors' sizes are dynamic.
+        arguments = step.context.handle, step.handle, index(traced.number), *operands, lse
+        if out is not None:
+            return out, torch.ops.hal.call_out(*arguments, out)
+        shape = [index(size) for size in traced.shape]
+        return torch.ops.hal.call(*arguments, shape, step.context.dtype)  # type: ignore[no-any-return]
 
 
 def trace_merge(
@@ -70,23 +91,16 @@ def trace_write(
     scales: tuple[Scale, Scale],
     locations: Ints,
 ) -> None:
-    given = dict(zip(("k", "v", "k_scale", "v_scale"), (*values, *scales)))
-    given["locations"] = torch.as_tensor(locations)
-    torch.ops.hal.write(context.handle, index(_find(context, layer).number), *_flattened(given))
-
-
-def _find(context: Context, layer: str) -> Traced:
     if layer not in context.traced:
         raise HalError(f"no layer is named {layer!r}")
-    return context.traced[layer]
+    given = dict(zip(("k", "v", "k_scale", "v_scale"), (*values, *scales)))
+    given["locations"] = torch.as_tensor(locations)
+    torch.ops.hal.write(context.handle, index(context.traced[layer].number), *_flattened(given))
 
 
 def _flattened(given: dict[str, Any]) -> tuple[str, list[Tensor], list[float]]:
     tensors = {name: x.detach() for name, x in given.items() if isinstance(x, Tensor)}
     numbers = {name: x for name, x in given.items() if x is not None and name not in tensors}
-    for name, value in numbers.items():
-        if not isinstance(value, int | float):
-            raise HalError(f"{name} must be a tensor or a number, not a {type(value).__name__}")
     return " ".join([*tensors, *numbers]), [*tensors.values()], [*map(float, numbers.values())]
 
 

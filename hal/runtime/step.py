@@ -18,7 +18,7 @@ from hal.ops.paged import Scale
 from hal.ops.ragged import RaggedAttention, RaggedCall
 from hal.ops.scan import ScanCall
 from hal.runtime.dispatch import Dispatcher
-from hal.runtime.operators import trace_call
+from hal.runtime.operators import Tracer
 
 WithLse = tuple[Tensor, Tensor]
 
@@ -32,7 +32,7 @@ class Step:
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
+        self._dispatcher, self._tracer = dispatcher, Tracer(dispatcher)
 
     def __reduce__(self) -> NoReturn:
         raise HalError("a step cannot be copied or pickled: plan another")
@@ -73,7 +73,7 @@ class Step:
         Without k and v it only attends.
         """
         call = AttentionCall(q, k, v, sinks, k_scale, v_scale)
-        return self._attend(layer, Attention, call, out, return_lse)
+        return self._runner().attend(layer, Attention, call, out, return_lse)
 
     @overload
     def ragged_attention(
@@ -90,7 +90,7 @@ class Step:
         out: Tensor | None = None, return_lse: bool = False,
     ) -> Tensor | WithLse:
         """q [T, H, D], k [keys, Hkv, D], v [keys, Hkv, Dv] -> [T, H, Dv]."""
-        return self._attend(layer, RaggedAttention, RaggedCall(q, k, v), out, return_lse)
+        return self._runner().attend(layer, RaggedAttention, RaggedCall(q, k, v), out, return_lse)
 
     @overload
     def latent_attention(
@@ -116,14 +116,14 @@ class Step:
         v [n, H, Dv]), used for prefill. With latent and k_rope None it only attends.
         """
         call = LatentCall(q_nope, q_rope, latent, k_rope, w_uk, w_uv, expand, latent_scale)
-        return self._attend(layer, LatentAttention, call, out, return_lse)
+        return self._runner().attend(layer, LatentAttention, call, out, return_lse)
 
     def causal_conv(
         self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
         out: Tensor | None = None,
     ) -> Tensor:
         """x [T, C], weight [C, width], bias [C] -> [T, C]."""
-        return self._run(layer, CausalConv, ConvCall(x, weight, bias), out)
+        return self._runner().run(layer, CausalConv, ConvCall(x, weight, bias), out)
 
     def mamba2(
         self, layer: str, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, *,
@@ -131,14 +131,14 @@ class Step:
         out: Tensor | None = None,
     ) -> Tensor:
         """x and z [T, H, P], dt [T, H], B and C [T, G, N], A, D and dt_bias [H] -> [T, H, P]."""
-        return self._run(layer, Mamba2, ScanCall(x, C, B, A, dt, dt_bias, D, z), out)
+        return self._runner().run(layer, Mamba2, ScanCall(x, C, B, A, dt, dt_bias, D, z), out)
 
     def linear_attention(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *,
         out: Tensor | None = None,
     ) -> Tensor:
         """q and k [T, H, K], v [T, H, V], slopes [H] -> [T, H, V]."""
-        return self._run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
+        return self._runner().run(layer, LinearAttention, ScanCall(v, q, k, slopes), out)
 
     def gated_delta(
         self, layer: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
@@ -150,7 +150,7 @@ class Step:
         -exp(A_log)·softplus(g + dt_bias), and β is sigmoid(beta).
         """
         call = DeltaCall(q, k, v, g, beta, A_log, dt_bias)
-        return self._run(layer, GatedDelta, call, out)
+        return self._runner().run(layer, GatedDelta, call, out)
     # fmt: on
 
     def run(self, layer: str, call: Call, *, out: Tensor | None = None) -> Tensor:
@@ -158,18 +158,9 @@ class Step:
         if not isinstance(call, Call):
             raise HalError(f"run takes a hal.plugins.Call, not a {type(call).__name__}")
         own = type(call)(**call.arguments())  # a copy, since it gains the output
-        return self._run(layer, object, own, out)
+        return self._runner().run(layer, object, own, out)
 
-    def _run(self, layer: str, kind: type, call: Call, out: Tensor | None) -> Tensor:
-        if is_dynamo_compiling():
-            return trace_call(self._dispatcher, layer, kind, call, out, False)[0]
-        return self._dispatcher.run(layer, kind, call, out, False)
-
-    def _attend(
-        self, layer: str, kind: type, call: Call, out: Tensor | None, lse: bool
-    ) -> Tensor | WithLse:
-        if is_dynamo_compiling():
-            results = trace_call(self._dispatcher, layer, kind, call, out, lse)
-            return results if lse else results[0]
-        out = self._dispatcher.run(layer, kind, call, out, lse)
-        return out if call.lse is None else (out, call.lse)
+    def _runner(self) -> Dispatcher | Tracer:
+        """Each call goes to it from its own frame. After a graph break, Dynamo would skip a shared
+        frame that holds no tensor, and then trace the dispatcher."""
+        return self._tracer if is_dynamo_compiling() else self._dispatcher

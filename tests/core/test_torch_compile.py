@@ -160,6 +160,7 @@ def test_a_write_comes_before_the_call_that_reads_it(runtime):
     torch.testing.assert_close(traced(attend)(runtime.plan(PROMPT)), want.float())
 
 
+@pytest.mark.filterwarnings("error:Dynamo does not know")  # as if it traced the dispatcher
 def test_an_expand_function_breaks_the_graph_and_is_used(runtime):
     q, latent, up = (
         torch.randn(3, HEADS, DIM),
@@ -171,7 +172,7 @@ def test_an_expand_function_breaks_the_graph_and_is_used(runtime):
         ones = lambda latent: (latent.new_ones(len(latent), HEADS, DIM),) * 2  # noqa: E731
         return step.latent_attention("mla", q, q, latent, q[:, 0], up, up, expand=ones)
 
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="leave expand= out"):
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="as expand= is"):
         traced(mla)(runtime.plan(PROMPT))
     torch.testing.assert_close(traced(mla, fullgraph=False)(runtime.plan(PROMPT)), q * 0 + 1)
 

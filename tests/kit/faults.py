@@ -2,6 +2,7 @@
 
 import math
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -187,7 +188,8 @@ def ignored_soft_cap(run):
 
 @planted(TorchAttention)
 def window_one_too_wide(run):
-    run.kernel.window = run.kernel.spec.window and run.kernel.spec.window + 1
+    spec = run.kernel.setup.spec
+    run.kernel.spec = replace(spec, window=spec.window and spec.window + 1)
     run()
 
 
