@@ -21,6 +21,7 @@ from hal.plugins import Array
 from .books import GIB, MODELS, open_books, serve
 
 BLOCK = 512
+COMPARED = ["Nemotron-H 8B", "Qwen3.5 27B"]
 UNLIMITED = 10_000  # GiB, in which hal evicts nothing
 Results = dict[str, dict[str, dict[str, float]]]  # by model, manager and GiB: the share that hits
 
@@ -69,6 +70,7 @@ def plot(results: Results, path: Path) -> None:
         axis.grid(alpha=0.3)
     axes[0].set_ylabel("Prompt tokens that hit, %")
     axes[0].legend()
+    figure.supxlabel("Trace: Mooncake conversations (kvcache-ai, Apache-2.0)", fontsize="x-small")
     figure.savefig(path, dpi=90)
 
 
@@ -79,8 +81,8 @@ def main() -> None:
     parser.add_argument("trace", type=Path)
     parser.add_argument("--results", type=Path, required=True)
     parser.add_argument("--managers", nargs="+", default=[], choices=["hal", "vLLM", "vLLM, tuned"])
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
-    parser.add_argument("--gib", nargs="+", type=int, default=[40, 130, 400, 1300, UNLIMITED])
+    parser.add_argument("--models", nargs="+", default=COMPARED, choices=list(MODELS))
+    parser.add_argument("--gib", nargs="+", type=int, default=[40, 130, 400, UNLIMITED])
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     results: Results = json.loads(args.results.read_text()) if args.results.exists() else {}

@@ -110,7 +110,7 @@ class Manager:
         lane = require_int("lane", lane, 0, self._limits.lanes - 1)
         given = read_rows(rows, bidirectional, self._limits)
         places = self._running_rows(given)
-        if not given.new.all():  # rows without tokens do nothing
+        if np.count_nonzero(given.new) < len(places):  # rows without tokens do nothing
             places, given = places[given.new > 0], given.without_empty()
         step = self.steps.plan(places, given, submit, lane=lane, after=after, bucket=bucket)
         if self.store.host.count:

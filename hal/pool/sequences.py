@@ -152,7 +152,6 @@ class Tables:
 
     def append(self, rows: Array, new: Array, tokens: Array) -> None:
         """Add so many of the packed tokens to each row."""
-        self.length[rows] += new
         before = self._recent_count.take(rows)
         if largest(after := before + new) > RECENT:
             first, fit = starts(new), after <= RECENT

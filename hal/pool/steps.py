@@ -112,7 +112,7 @@ class Steps:
             record = tables.records[rows.item(at)]
             record.causal = min(record.causal, start)
         tables.append(rows, new, given.tokens)
-        tables.settled[rows] = settled
+        tables.length[rows], tables.settled[rows] = ends, settled
         tables.lanes[rows] |= np.uint64(1 << lane)
         for at, record in records.items():
             record.stops = [stop for stop in record.stops if stop > settled[at]]
@@ -237,8 +237,9 @@ class Steps:
     def _batch(self, rows: Array, past: Array, given: Rows, stops: list[Stop]) -> Batch:
         if not len(rows):
             return Batch(past=[0], new=[0])
+        longest = largest(past + given.new)
         pages = {
-            group.name: table.units[rows, : largest(table.last.take(rows))]
+            group.name: table.units[rows, : -(-longest // group.page_size)]
             for group, table in self._paged.items()
         }
         slots = {group.name: table.units[:, 0].take(rows) for group, table in self._states.items()}

@@ -66,6 +66,7 @@ def read_rows(rows: Iterable[Row], bidirectional: Any, limits: Limits) -> Rows:
         listed: list[Any] = list(rows)
         widths = set(map(len, listed))
         sequences = [row[0] for row in listed]
+        tokens = [row[1] for row in listed]
     except (TypeError, LookupError):
         raise HalError(f"plan takes a list of rows, and {ROW_FORM}, not {rows!r:.80}") from None
     if len(listed) > limits.rows:
@@ -74,7 +75,6 @@ def read_rows(rows: Iterable[Row], bidirectional: Any, limits: Limits) -> Rows:
         raise HalError(f"{ROW_FORM}, not {min(widths - {2, 3})} values")
     if len(widths) > 1:
         listed = [row if len(row) == 3 else (*row, 0) for row in listed]
-    tokens = [row[1] for row in listed]
 
     unknown: dict[int, list[int]] = {}
     if (packed := _pack_lists(tokens)) is None:
