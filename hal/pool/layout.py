@@ -76,12 +76,12 @@ class Layout:
 
     def explain(self) -> str:
         if self.frames:
-            cuts = [f"{grid.per_frame} {g.unit}s of {g.name!r}" for g, grid in self.grids.items()]
+            cuts = [named(g, grid.per_frame) for g, grid in self.grids.items()]
             return (
                 f"pool: {self.frames} frames of {self.frame} bytes, each of which holds, as the "
                 f"load needs, {' or '.join(cuts)}"
             )
-        counts = [f"{grid.count} {g.unit}s of {g.name!r}" for g, grid in self.grids.items()]
+        counts = [named(g, grid.count) for g, grid in self.grids.items()]
         if len(counts) == 1:
             return f"pool: {counts[0]}"
         return f"pool: a fixed split, as the driver's parts must be contiguous: {', '.join(counts)}"
@@ -120,7 +120,7 @@ def lay_out(
     if (layout := _lay_out(groups, limits, memory, contiguous, num_slots)) is None:
         counts = {group: 1 if group.paged else num_slots or 1 for group in groups.values()}
         least = least_memory(groups, limits, counts, contiguous, num_slots)
-        each = " and ".join(f"{n} {g.unit}{'s' * (n > 1)} of {g.name!r}" for g, n in counts.items())
+        each = " and ".join(named(g, n) for g, n in counts.items())
         raise HalError(f"memory is {memory} bytes, and the least is about {least}, for {each}")
     return layout
 
@@ -159,6 +159,10 @@ def _lay_out(
     else:
         layout = _framed([first, *others], memory - scratch)
     return layout and replace(layout, memory=memory, scratch=scratch)
+
+
+def named(group: Group, count: int) -> str:
+    return f"{count} {group.unit}{'s' * (count != 1)} of {group.name!r}"
 
 
 def unit_bytes(group: Group) -> int:

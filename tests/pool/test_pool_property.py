@@ -274,6 +274,7 @@ def test_copies_in_batches(contiguous, monkeypatch):
     """Pools as small as the others here have too little scratch for any."""
     driver = hal.select("cpu")
     monkeypatch.setattr("hal.pool.layout.SCRATCH_SHARE", 16)
+    monkeypatch.setattr("hal.pool.sequences.RECENT", 20)  # which their rows never fill either
     monkeypatch.setattr(type(driver), "contiguous_parts", contiguous)
     model = Model(driver, HYBRID, memory=[100, 100, 60], host_memory=333_333)
     assert len(model.pool._storage._staged) > 2 * 16 * 512
