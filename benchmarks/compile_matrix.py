@@ -67,6 +67,8 @@ def grid(machine: Machine) -> Iterator[Case]:
         yield hal.LatentAttention(16, 512, 128, 64, 128, cache_dtype=stored), BF16, 0
     for dtype in BF16, torch.float32:
         yield hal.CausalConv(10240, 9), dtype, 3
+    yield hal.Mamba2(2, 128, 128, 1, state_dtype=BF16), BF16, 3  # whole, not in planes
+    yield hal.LinearAttention(1, 128, 128, state_dtype=BF16), BF16, 3
     dtypes = BF16, torch.float16, torch.float32
     for keys, drafts, dtype in product((64, 128, 256), (3, 7, 31), dtypes):
         yield hal.Mamba2(2, 128, keys, 1), dtype, drafts

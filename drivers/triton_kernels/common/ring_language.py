@@ -14,13 +14,11 @@ from .checkpoint_language import load_cells, load_rounded, store_cells
 from .language import (
     LOG2E,
     Args,
-    at_token,
     dot,
     inline,
     load_entry,
     narrow,
     rounded,
-    steps,
     when,
 )
 from .span_language import admits_row, load_span, report, store_span
@@ -188,19 +186,6 @@ def conclude(
         store_span(at_head(parts.span, slot, head) + cell, length, drafts, exists, checks)
     else:
         report(entry, admitted == 0, rows, checks)
-
-
-@inline
-def poison(
-    out: Args, start: tl.tensor, count: tl.tensor, head: tl.tensor, first: tl.tensor,
-    S: tl.constexpr,
-) -> None:  # fmt: skip
-    """Give a refused row's tokens NaN, in the program's tile."""
-    value = first + tl.arange(0, S.value_block)
-    nan = tl.full([S.value_block], float("nan"), tl.float32)
-    for token in steps(0, count):
-        target = at_token(out, start + token, head) + value
-        tl.store(target, narrow(nan, out.base.dtype.element_ty), value < S.values)
 
 
 @inline

@@ -82,13 +82,14 @@ def delta_decode(
     at, age, token = window(row, S)
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     keyed, valued = inside(key, S.keys, S.key_block), inside(value, S.values, S.value_block)
+    # Other orders of these loads take up to 13% longer on an H100.
     position = load_position(parts, source, head, first, past, S)
     span = load_tile_span(parts, source, head, first, past, checks)
-    state = tl.trans(load_rounded_state(parts.state, source, head, value, past, S))
+    admitted = admits_row(span, row, entry, rows, checks)
     own = tl.load(at_token(k, start, group) + key, keyed, 0.0)
     query = tl.load(at_token(q, start, group) + key, keyed, 0.0)
     wanted = tl.load(at_token(v, start, head) + value, valued, 0.0)
-    step = load_steps(g, beta, start, head, new > 0)
+    state = tl.trans(load_rounded_state(parts.state, source, head, value, past, S))
 
     fresh, old = age == 0, (age < 0) & (at >= position)
     old_keys, old_values, old_decays = ring_cells(parts, source, head, at, S)
@@ -98,6 +99,7 @@ def delta_decode(
     u = tl.zeros([S.ring, S.value_block], tl.float32)
     if not S.bare:
         u = load_rows(old_values, old, value, S.values)
+    step = load_steps(g, beta, start, head, new > 0)
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
 
     # Widening moves them among the warps, and so waits. All loads must have started by then.
@@ -115,7 +117,7 @@ def delta_decode(
     direct = tl.sum(own * query, 0)
     known, y = _sums(known + u * overlap[:, None], y + u * score[:, None], 0)
     if S.plane_stride > 0:  # noqa: SIM102 - this condition is a constant, and the next is not
-        if step > 1:
+        if step > 1:  # it needs the second plane too: see `window`
             for low in steps(0, S.key_block, 16, num_stages=1):
                 some = low + tl.arange(0, 16)
                 probe = tl.load(at_token(k, start, group) + some, some < S.keys, 0.0).to(tl.float32)
@@ -126,7 +128,6 @@ def delta_decode(
 
     scale = tl.rsqrt(length + EPSILON)
     added = step * scale * (wanted.to(tl.float32) - scale * known)
-    admitted = admits_row(span, row, entry, rows, checks)
     gain = tl.where(admitted, S.scale, float("nan"))
     y = (y + direct * added) * (tl.rsqrt(query_length + EPSILON) * gain)
     target = at_token(out, start, head) + value

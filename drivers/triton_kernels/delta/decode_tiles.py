@@ -21,12 +21,11 @@ class RingTiles(NamedTuple):
 def delta_decode(
     machine: Machine, spec: GatedDelta, dtype: torch.dtype, ring: int, bytes_read: int
 ) -> RingTiles:
-    """A program loads its state at once, in whole lines: 64 values of 2 bytes, or 32 of 4."""
-    values = 128 // bytes_read
+    """A program loads its state at once, in whole lines of 128 bytes."""
     small = spec.key_dim <= 128 and ring == 16 and not spec.per_channel
     if small and dtype == torch.bfloat16 and machine.nvidia:
-        return RingTiles(64, bytes_read, 168)  # 64 registers of state to a thread
-    return RingTiles(values, 4 if ring * spec.key_dim <= 4096 else 8, fold_block=16)
+        return RingTiles(64, warps=bytes_read, registers=168, fold_block=16)
+    return RingTiles(128 // bytes_read, 4 if ring * spec.key_dim <= 4096 else 8, fold_block=16)
 
 
 def delta_verify(machine: Machine, dtype: torch.dtype, ring: int, bytes_read: int) -> RingTiles:

@@ -1,8 +1,9 @@
 """The delta rule's verify, and the decode of rows that share a step with it.
 
-Every new k and q reads the checkpoint in one pass over its keys, and then the ring. Last the new
-tokens write in turn, each correcting those after it. So nothing in a draft, not even a NaN, reaches
-a token before it.
+A program keeps a column of values for each new k and q, in the order k₀, q₀, k₁, q₁, ... All read
+the checkpoint in one pass over its keys, and then the ring. Last the new tokens write in turn, each
+correcting the columns after its own. So nothing in a draft, not even a NaN, reaches a token before
+it.
 
 With a decay per channel, q·k is no longer one product and a scale. `delta_probe` then runs first.
 """
@@ -163,7 +164,9 @@ def delta_verify(
 
     x = tl.zeros([S.value_block, S.columns], tl.float32)  # what each k and each q reads
     block: tl.constexpr = min(S.block, S.key_block)
-    pairs = tl.zeros([S.ring, S.columns], tl.float32)  # of the window's keys with the columns
+    # Of the window's keys with the columns. Stale cells are left out later, so that the loop need
+    # not wait for the position.
+    pairs = tl.zeros([S.ring, S.columns], tl.float32)
     squares = tl.zeros([block, S.columns], tl.float32)
     for low in steps(0, S.key_block, block, num_stages=S.stages):
         some = low + tl.arange(0, block)
@@ -178,7 +181,7 @@ def delta_verify(
     admitted = admits_row(span, row, entry, rows, checks)
     folds = admitted & folds_now(row, position, S)
     if S.plane_stride > 0:  # noqa: SIM102 - this condition is a constant, and the next is not
-        if tl.max((step > 1).to(tl.int32), 0) > 0:
+        if tl.max((step > 1).to(tl.int32), 0) > 0:  # they need the second plane too: see `window`
             missed = tl.zeros([S.value_block, S.columns], tl.float32)
             for low in steps(0, S.key_block, 16, num_stages=1):
                 some = low + tl.arange(0, 16)

@@ -110,10 +110,7 @@ def scan_decode(
     at = end - S.ring + tl.arange(0, S.ring)
     fresh, token = at >= past, start + at - past
     live = fresh | (at >= position)
-    keys_at, values_at = (
-        at_token(k, token, group),
-        at_token(v, token, head),
-    )
+    keys_at, values_at = at_token(k, token, group), at_token(v, token, head)
     step = tl.where(fresh, 1.0, 0.0)
     if S.selective:
         step = step_of(dt, dt_bias, token, head, fresh, S)

@@ -221,7 +221,7 @@ def scan_prefill(
         # The order matters: in some others ptxas waits after every matrix instruction (C7515).
         mix = dot(key, query, tl.zeros([S.chunk, S.chunk], tl.float32), "ieee")
         mix *= faded(tl.where(index[:, None] <= index, a - b[:, None], float("-inf")))
-        mix = operand(mix, S)
+        mix = operand(mix, S)  # now, or the loop spills registers
         y = product(state, query, tl.zeros([S.value_block, S.chunk], tl.float32), S)
         y *= faded(a)[None, :]
         if S.selective:

@@ -54,7 +54,7 @@ def scan_decode(machine: Machine, shape: ScanShape, step: DecodeStep) -> DecodeT
     elif planes and single and shape.key_major:
         found = DecodeTiles(64, 64, 2, 168 if capped else None, fold_block=32)
     elif planes and single:
-        found = DecodeTiles(64, 16, 2, 128 if capped else None, stages)
+        found = DecodeTiles(64, 16, 2, 128 if capped else None, stages, fold_block=32)
     elif planes and shape.key_major:
         found = DecodeTiles(128, 64, 4, 96 if capped else None, stages, fold_block=32)
     elif planes:
