@@ -3,8 +3,9 @@
     python -m benchmarks.generate smollm2                       # on a CPU, with trained weights
     python -m benchmarks.generate qwen3.5-4b nemotron-h-4b      # on a GPU, with random ones
 
-Both sides run the same loaded model, greedily, in turns. A time is that of a whole call, with its
-prefill. hal's first call is shown apart, since it compiles kernels and captures graphs.
+Both sides run the same loaded model, greedily, in turns. A time is the best of the repeats of a
+whole call, with its prefill. hal's first call is shown apart, since it compiles kernels and
+captures graphs.
 """
 
 import argparse
@@ -12,7 +13,6 @@ import importlib.metadata
 import importlib.util
 import json
 import random
-import statistics
 import time
 import traceback
 from collections.abc import Callable
@@ -87,7 +87,7 @@ ON_A_CPU = [
     Workload(1, 2000, 2000, new=32),
     Workload(16, 16, 256, new=32),
 ]
-ON_A_GPU = [Workload(1, 64, 64, new=128), Workload(32, 32, 128, new=128)]
+ON_A_GPU = [Workload(1, 64, 64, new=96), Workload(32, 32, 128, new=96)]
 WITH_TINY = [Workload(1, 5, 5, new=3), Workload(2, 2, 5, new=3)]
 
 
@@ -154,7 +154,7 @@ def compare(
             seconds, tokens = timed(side, workload.new)
             assert tokens.shape == (workload.prompts, workload.longest + workload.new)
             result[side]["seconds"].append(seconds)
-    plain, ours = (statistics.median(result[side]["seconds"]) for side in ("plain", "hal"))
+    plain, ours = (min(result[side]["seconds"]) for side in ("plain", "hal"))
     result["speed_up"] = plain / ours
     # The uncached forward rounds too, so the yardstick is how far plain `generate` is from it.
     result["agrees"] = result["hal"]["error"] <= max(
@@ -178,7 +178,7 @@ def main() -> int:
     parser.add_argument("--checkpoint", default=SMOLLM2, help="a local copy of SmolLM2")
     parser.add_argument("--driver")
     parser.add_argument("--device")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--tiny", action="store_true", help="shrink the models and the workloads")
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; one thread")
     parser.add_argument("--json", type=Path, help="write every time here")

@@ -44,6 +44,7 @@ class Group(NamedTuple):
     leading: int  # how many they are, if they are the first of the call; else 0
     real: Tensor | None  # those of them that are not padding; None if all
     pages: Tensor  # for each row, as many as the longest reaches
+    first_cell: int | None  # of the cache, if the group is one row whose pages follow each other
     cells: range  # of each row's pages: the keys that the blocks count
     foreign: Tensor | None  # those of all rows' cells that are not the row's own
     blocks: list[Block]
@@ -99,13 +100,16 @@ class CpuAttention(Kernel[hal.Attention]):
         foreign = np.flatnonzero(covered & ((cell < first[:, :1]) | (cell > last[:, -1:])))
         tokens, real = (rows.start[which] + index).ravel(), np.flatnonzero(query < new)
         adjacent = (np.diff(tokens) == 1).all()
+        pages = rows.pages(which, entries).ravel()
+        in_a_row = len(which) == 1 and (np.diff(pages) == 1).all()
         return Group(
             rows=len(which),
             tokens=slice(tokens[0], tokens[-1] + 1) if adjacent else torch.from_numpy(tokens),
             leading=len(tokens) if adjacent and tokens[0] == 0 else 0,
             cells=cells,
             real=torch.from_numpy(real) if len(real) < len(tokens) else None,
-            pages=torch.from_numpy(rows.pages(which, entries).ravel()),
+            pages=torch.from_numpy(pages),
+            first_cell=int(pages[0]) * size + cells.start if in_a_row else None,
             foreign=torch.from_numpy(foreign) if len(foreign) else None,
             blocks=self._blocks(first - cells.start, last - cells.start),
             triangular=len(query) > 1
@@ -190,6 +194,10 @@ def _copy_in(memory: Tensor, group: Group) -> Copy:
 
 def _read(part: Tensor, group: Group, copy: Copy, scale: Scale) -> Tensor:
     if part.dtype == torch.float32:
+        page, cell, head, column = part.stride()
+        if group.first_cell is not None and page == cell * part.shape[1]:  # It needs no copy.
+            offset = part.storage_offset() + group.first_cell * cell
+            return part.as_strided(copy.by_head.shape, (0, head, cell, column), offset)
         torch.index_select(part, 0, group.pages, out=copy.pages)
     else:
         copy.pages.copy_(

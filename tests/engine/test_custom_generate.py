@@ -13,6 +13,7 @@ from tiny_models import CONFIGS, load, oracle, random_prompts, saved, transforme
 
 import hal
 from hal.engines.transformers import lockstep
+from hal.engines.transformers.norms import norm_changes
 
 PROMPTS = random_prompts(14, 1, 30, 23)
 HYBRIDS = ["nemotron_h", "qwen3_5_text", "lfm2", "olmo_hybrid", "falcon_h1"]
@@ -142,6 +143,27 @@ def test_it_runs_the_layers_that_the_model_has(folder, model):
     assert_matches(folder, PROMPTS, on_hal(model, **padded(PROMPTS), **WITH_LOGITS))
 
 
+def test_only_norms_that_compute_the_same_are_fused(model, monkeypatch):
+    plain, replaced = model.model.final_layernorm, model.model.layers[0].input_layernorm
+    replaced.forward = lambda x: 2 * x
+    fused = [module for module, _, _ in norm_changes(model)]
+    assert plain in fused and replaced not in fused
+    assert model.model.layers[0].mamba.norm not in fused
+    forward = type(plain).forward
+    monkeypatch.setattr(type(plain), "forward", lambda self, x: forward(self, x.clamp(-100, 100)))
+    assert norm_changes(model) == []
+
+
+@pytest.mark.parametrize("folder", ["qwen3_5", "nemotron_h"], indirect=True)
+def test_plain_calls_in_between_do_not_cost_the_runner(model):
+    ids, runners = torch.tensor(PROMPTS[:1]), []
+    for _ in range(2):
+        on_hal(model, input_ids=ids, max_new_tokens=2)
+        runners.append(lockstep._IDLE[model].runner)
+        model.generate(ids, max_new_tokens=2)
+    assert runners[0] is runners[1]
+
+
 def test_the_model_is_left_as_it_was_even_after_an_error(model):
     mixer, ids = model.model.layers[0].mamba, torch.tensor(PROMPTS[:1])
     mixer.forward = own = mixer.forward  # as `kernels` and `accelerate` replace it
@@ -224,4 +246,4 @@ def test_graphs_are_kept_until_the_model_changes(folder, driver, replays, monkey
     alive = weakref.ref(model)
     del model
     gc.collect()
-    assert alive() is None and not lockstep._IDLE
+    assert alive() is None

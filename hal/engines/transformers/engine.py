@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,13 @@ import hal
 from hal.engines.transformers.call import Call, Settings, integer
 from hal.engines.transformers.checkpoint import Checkpoint
 from hal.engines.transformers.memory import Budget, require_room
-from hal.engines.transformers.model import PackedModel, device_of, driver_for, fingerprint
+from hal.engines.transformers.model import (
+    PackedModel,
+    device_of,
+    driver_for,
+    fingerprint,
+    weight_versions,
+)
 from hal.engines.transformers.request import Request
 from hal.engines.transformers.results import Completion, Stats
 from hal.engines.transformers.runner import Runner, return_memory
@@ -105,7 +111,7 @@ class Engine:
                 )
         self._runner: Runner | None = None
         self._sized_for = 0  # the bytes that were wanted when the runner was made
-        self._fingerprint: list[Hashable] = []
+        self._fingerprint: list[Any] = []
         self._busy = threading.Lock()
         self.stats = Stats()
 
@@ -246,7 +252,7 @@ class Engine:
             drafts=self._drafts,
             lanes=self._lanes,
         )
-        marks = fingerprint(self._module)
+        marks = self._marks()
         if self._runner is not None and not (marks == self._fingerprint and self._serves(lengths)):
             self._runner = None
             return_memory(self._driver.device)
@@ -260,9 +266,12 @@ class Engine:
                 eager=self._eager,
             )
             self._sized_for = self._budget.wanted(self._runner.runtime, lengths)
-            self._fingerprint = fingerprint(self._module)
+            self._fingerprint = self._marks()
         require_room(self._runner.runtime, self._runner.memory, max(lengths))
         return self._runner
+
+    def _marks(self) -> list[Any]:
+        return [fingerprint(self._module), weight_versions(self._module)]
 
     def _serves(self, lengths: list[int]) -> bool:
         assert self._runner is not None

@@ -18,7 +18,14 @@ from hal.engines.transformers import graphs
 from hal.engines.transformers.drafts import NgramDrafter
 from hal.engines.transformers.model import PackedModel, device_of, driver_for, fingerprint
 from hal.engines.transformers.padded import Packed
-from hal.engines.transformers.runner import CACHE_SHARE, Row, Runner, pieces, return_memory
+from hal.engines.transformers.runner import (
+    CACHE_SHARE,
+    Row,
+    Runner,
+    free_memory,
+    pieces,
+    return_memory,
+)
 
 STEP_TOKENS = 2048
 # Caches are first made for this many new tokens, and four times as many whenever they fill up.
@@ -39,7 +46,7 @@ class _Idle:
     """A runner between calls. Its graphs hold only while the model's fingerprint does."""
 
     runner: Runner
-    key: list[Hashable]
+    key: list[Any]
 
 
 _IDLE: "weakref.WeakKeyDictionary[Any, _Idle]" = weakref.WeakKeyDictionary()
@@ -62,9 +69,10 @@ class Lockstep:
             images,
         )
         self._runner: Runner | None = None
+        self._known_key: list[Any] | None = None
         idle = _IDLE.pop(module, None)
         if idle is not None and idle.key == self._key():
-            self._runner = idle.runner
+            self._runner, self._known_key = idle.runner, idle.key
             self.driver, self.model = idle.runner.runtime.driver, idle.runner.model
         else:
             self.driver = driver_for(device_of(module), driver)
@@ -102,10 +110,15 @@ class Lockstep:
         """Keep the runner and its graphs for the model's next call, if it takes little memory."""
         self._release()
         runner, self._runner = self._runner, None
-        if runner and runner.memory <= _KEPT_SHARE * (runner.memory + self.driver.free_memory()):
-            _IDLE[self._module] = _Idle(runner=runner, key=self._key())
+        if runner is None:
+            return
+        if runner.memory <= _KEPT_SHARE * (runner.memory + free_memory(self.driver)):
+            _IDLE[self._module] = _Idle(runner=runner, key=self._known_key or self._key())
+        else:
+            del runner
+            return_memory(self.driver.device)
 
-    def _key(self) -> list[Hashable]:
+    def _key(self) -> list[Any]:
         return [self._choice, torch.is_autocast_enabled("cuda"), *fingerprint(self._module)]
 
     def _release(self) -> None:
@@ -118,7 +131,8 @@ class Lockstep:
         self._verified.clear()
         self._release()
         runner = self._find_runner()
-        self._sequences = [runner.pool.admit([0], cache=False) for _ in range(self._rows)]
+        for _ in range(self._rows):
+            self._sequences.append(runner.pool.admit([0], cache=False))
         logits = self._prefill(runner, self._prompts)
         if count := len(self._generated):
             offsets = torch.arange(count, device=self._first_positions.device)
@@ -156,9 +170,9 @@ class Lockstep:
 
     def _budget(self, runtime: hal.Runtime, lengths: list[int]) -> int:
         driver, needed = runtime.driver, hal.Pool.memory_for(runtime, lengths)
-        if needed > CACHE_SHARE * driver.free_memory():
+        if needed > CACHE_SHARE * free_memory(driver):
             return_memory(driver.device)
-        free = driver.free_memory()
+        free = free_memory(driver)
         if needed > CACHE_SHARE * free:
             raise hal.OutOfCache(
                 f"{len(lengths)} sequences of up to {max(lengths)} tokens need "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import hal
-from hal.engines.transformers.runner import CACHE_SHARE
+from hal.engines.transformers.runner import CACHE_SHARE, free_memory
 
 # Beyond twice what a call needs, there is room for a chat of this length and a few saved states.
 _SPARE_TOKENS = 4096
@@ -42,7 +42,7 @@ class Budget:
         if self.cache_tokens is None:
             spare = [min(_SPARE_TOKENS, runtime.limits.context)] + [1] * _SPARE_SLOTS
             memory = 2 * memory + hal.Pool.memory_for(runtime, spare)
-        memory = min(memory, int(runtime.driver.free_memory() * CACHE_SHARE))
+        memory = min(memory, int(free_memory(runtime.driver) * CACHE_SHARE))
         require_room(runtime, memory, max(lengths))
         return memory
 

@@ -1,6 +1,6 @@
 """Run a transformers model with its sequence mixers on a hal step.
 
-The model sees one packed sequence, [1, T]. Projections, norms and rotary embedding stay its own.
+The model sees one packed sequence, [1, T]. Projections, experts and rotary embedding stay its own.
 It is changed only for the length of a forward pass, so between steps it is an ordinary model.
 """
 
@@ -16,11 +16,14 @@ from torch import Tensor
 
 import hal
 from hal.engines.transformers import attention
+from hal.engines.transformers.norms import norm_changes
 from hal.engines.transformers.options import describe, unsupported
 from hal.engines.transformers.probe import probe
 from hal.engines.transformers.recurrent import RecurrentLayer, find_recurrent_layers
 
 _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+_PLAIN, _TABLES = (bool, int, float, str), (dict, list, tuple, set)
+_SET_BY_GENERATE = ("rope_deltas",)  # in each call, and not read once positions are given
 
 
 def lock_of(module: Any) -> threading.RLock:
@@ -48,28 +51,31 @@ def driver_for(device: torch.device, given: hal.Driver | None) -> hal.Driver:
     return given
 
 
-def fingerprint(module: Any) -> list[Hashable]:
-    """Changes when a model's weights, layers, hooks or plain attributes do.
+def fingerprint(module: Any) -> list[Any]:
+    """Changes when a model's layers, hooks or attributes do, or a weight moves.
 
-    What was recorded or cached for a model holds only while this stays the same.
+    A graph that was captured for a model holds only while this stays the same.
     """
+    marks: list[Any] = []
+    for each in module.modules():
+        for name, value in vars(each).items():
+            # Most attributes of a module are empty tables of hooks.
+            if (not isinstance(value, _TABLES) or value) and name not in _SET_BY_GENERATE:
+                marks.append(_mark(value))
+    return marks
 
-    def mark(value: Any) -> Hashable:
-        if isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, Tensor):
-            return value.data_ptr(), value.dtype, 0 if value.is_inference() else value._version
-        if isinstance(value, dict):
-            return tuple(map(mark, value.values()))
-        return tuple(map(mark, value)) if isinstance(value, list | tuple | set) else id(value)
 
-    # Most attributes of a module are empty tables of hooks.
-    return [
-        mark(value)
-        for each in module.modules()
-        for value in vars(each).values()
-        if not isinstance(value, dict | set) or value
-    ]
+def _mark(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, _TABLES):
+        return tuple(map(_mark, value.values() if isinstance(value, dict) else value))
+    return (value.data_ptr(), value.dtype) if isinstance(value, Tensor) else id(value)
+
+
+def weight_versions(module: Any) -> list[int]:
+    """Change when a weight is written in place, which cached prefixes do not survive."""
+    return [0 if weight.is_inference() else weight._version for weight in module.parameters()]
 
 
 class PackedModel:
@@ -90,7 +96,7 @@ class PackedModel:
         self.shared = description.shared() if description else {}
         self._attention_layers = [name for name in self.layers if name.endswith(".attn")]
         self._recurrent_layers = find_recurrent_layers(module, self.layers)
-        self._changes = attention.attention_changes(module, self.layers)
+        self._changes = attention.attention_changes(module, self.layers) + norm_changes(module)
         self._scaled_by_position = set(filter(attention.scales_by_position, module.modules()))
         own = module.get_base_model() if hasattr(module, "get_base_model") else module
         self._keeps_logits = "logits_to_keep" in inspect.signature(own.forward).parameters

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -39,6 +40,15 @@ def pieces(lengths: Sequence[int], begin: int, end: int) -> Iterator[Piece]:
             yield Piece(row, start=max(begin, first) - first, stop=min(end, last) - first)
 
 
+def free_memory(driver: hal.Driver) -> int:
+    """With the blocks that torch has kept from earlier tensors, which it gives up when it must."""
+    free, device = driver.free_memory(), driver.device
+    if device.type == "cpu":
+        return free
+    module = torch.get_device_module(device)
+    return int(free + module.memory_reserved(device) - module.memory_allocated(device))
+
+
 def return_memory(device: torch.device) -> None:
     """Give the caches of a dropped runner back to the device, so that they count as free."""
     gc.collect()
@@ -62,6 +72,8 @@ class Runner:
         self.runtime = driver.open(model.layers, limits, dtype=model.dtype, shared=model.shared)
         self.pool = hal.Pool(self.runtime, budget(self.runtime))
         self.memory = self.pool.stats.memory
+        # It searches among layouts, which takes milliseconds.
+        self._memory_for = lru_cache(16)(partial(hal.Pool.memory_for, self.runtime))
         self._graphs = None if eager or limits.lanes > 1 else Graphs(model, self.runtime)
 
     def serves(self, limits: hal.Limits, lengths: list[int]) -> bool:
@@ -72,7 +84,7 @@ class Runner:
             and own.tokens >= limits.tokens
             and own.context >= limits.context
             and own.drafts == limits.drafts
-            and hal.Pool.memory_for(self.runtime, lengths) <= self.memory
+            and self._memory_for(tuple(lengths)) <= self.memory
         )
 
     def logits(self, rows: list[Row], *, inputs: Tensor, keep: Sequence[int]) -> Tensor:
