@@ -1,5 +1,6 @@
 """The `cuda` driver, for NVIDIA GPUs. Emulated, it takes Hopper's tiles."""
 
+import os
 from collections.abc import Sequence
 from glob import glob
 from typing import Any
@@ -11,7 +12,9 @@ from hal.plugins import Kernel, hookimpl
 
 from ..gpu import TritonDriver
 from ..machine import Machine
-from .ranking import ranked
+from .joined import joined_layout, with_twins
+from .ranking import BLACKWELL, ranked
+from .trtllm_paged import LATENT_PAGE_SIZES, latent_unserved
 
 LEAST_CAPABILITY = 80  # bfloat16 matrix units
 
@@ -34,8 +37,31 @@ class CudaDriver(TritonDriver):
             return f"torch {torch.__version__} was built without CUDA"
         return super().unavailable()
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        # Only on request, since a program may bind or read the standard parts.
+        asked = os.environ.get("HAL_CUDA_JOIN_LATENT", "") not in ("", "0")
+        self._joins_latent = asked and self.machine.architecture in BLACKWELL
+        if self._joins_latent:
+            self.page_size = LATENT_PAGE_SIZES[0]  # type: ignore[misc]
+
+    def layout(
+        self, spec: hal.Spec, limits: hal.Limits, dtype: torch.dtype, page_size: int | None = None
+    ) -> dict[str, hal.Part]:
+        parts = super().layout(spec, limits, dtype, page_size)
+        if not (self._joins_latent and isinstance(spec, hal.LatentAttention)):
+            return parts
+        unserved = latent_unserved(spec, dtype, page_size or self.page_size)
+        return parts if unserved else joined_layout(parts)
+
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        return ranked(self.machine.architecture, super().kernels())
+        return self._for_its_layouts(ranked(self.machine.architecture, super().kernels()))
+
+    def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
+        return self._for_its_layouts(super().fallbacks())
+
+    def _for_its_layouts(self, kernels: Sequence[type[Kernel[Any]]]) -> Sequence[type[Kernel[Any]]]:
+        return list(with_twins(kernels)) if self._joins_latent else kernels
 
     def _describe(self, properties: Any) -> Machine:
         if properties is None:

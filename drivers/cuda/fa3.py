@@ -165,8 +165,9 @@ class _Attention(_Paged[hal.Attention]):
     specs = (hal.Attention,)
 
     def _attend(
-        self, schedule: Any, call: AttentionCall, cache: Cache, out: Tensor, lse: bool
-    ) -> Tensor:
+        self, schedule: Any, call: AttentionCall, cache: Cache, out: Tensor, lse: bool,
+        workspace: Tensor,
+    ) -> Tensor:  # fmt: skip
         q = readable(call.q, len(out))
         return self._forward(schedule | {"q": q, "k": cache["k"], "v": cache["v"], "out": out})
 
@@ -189,8 +190,9 @@ class Fa3Absorbed(_Paged[hal.LatentAttention]):
     roles = ("absorbed",)
 
     def _attend(
-        self, schedule: Any, call: AbsorbedCall, cache: Cache, out: Tensor, lse: bool
-    ) -> Tensor:
+        self, schedule: Any, call: AbsorbedCall, cache: Cache, out: Tensor, lse: bool,
+        workspace: Tensor,
+    ) -> Tensor:  # fmt: skip
         q, q_v = readable(call.q_rope, len(out)), readable(call.q_latent, len(out))
         k, v = cache["rope"][:, :, None], cache["latent"][:, :, None]
         return self._forward(schedule | {"q": q, "q_v": q_v, "k": k, "v": v, "out": out})

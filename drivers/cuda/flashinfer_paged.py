@@ -181,8 +181,9 @@ class _Attention(_Paged[hal.Attention]):
         )
 
     def _attend(
-        self, schedule: Any, call: AttentionCall, cache: Cache, out: Tensor, lse: bool
-    ) -> Tensor | None:
+        self, schedule: Any, call: AttentionCall, cache: Cache, out: Tensor, lse: bool,
+        workspace: Tensor,
+    ) -> Tensor | None:  # fmt: skip
         q, k_scale, v_scale = readable(call.q, len(out)), call.k_scale, call.v_scale
         if isinstance(k_scale, Tensor):  # it takes only a number
             q, k_scale = (q.float() * k_scale.reshape(())).to(q.dtype).contiguous(), None
@@ -252,8 +253,9 @@ class FlashInferAbsorbed(_Paged[hal.LatentAttention]):
         )
 
     def _attend(
-        self, schedule: Any, call: AbsorbedCall, cache: Cache, out: Tensor, lse: bool
-    ) -> Tensor:
+        self, schedule: Any, call: AbsorbedCall, cache: Cache, out: Tensor, lse: bool,
+        workspace: Tensor,
+    ) -> Tensor:  # fmt: skip
         found: Tensor = schedule.wrapper.run(
             query=(readable(call.q_latent, len(out)), readable(call.q_rope, len(out))),
             kv_cache=(cache["latent"], cache["rope"]),

@@ -23,6 +23,8 @@ MOST_OFFSET = 2**31 - 1  # elements: some of the libraries' offsets into activat
 class LibraryKernel(Kernel[S]):
     alignment = VECTOR_BYTES
     adjacent = True
+    joined_latent = False
+    """Whether it needs MLA's two parts to be the halves of one tensor."""
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:
@@ -30,7 +32,8 @@ class LibraryKernel(Kernel[S]):
         backed = getattr(setup.driver, "_emulates_libraries", False)  # only by hal's tests
         if setup.driver.emulated and not backed:
             return "it needs a GPU"
-        return _unfit(setup) or cls._unserved(setup) or cls._unusable() or trial.failure(cls, setup)
+        reason = _unfit(setup) or cls._unserved(setup) or cls._unusable()
+        return reason or trial.failure(cls, setup, joined=cls.joined_latent)
 
     @classmethod
     @abstractmethod

@@ -73,7 +73,8 @@ class PagedKernel(LibraryKernel[S]):
         if len(target) < tokens or not target.is_contiguous():
             out = target.new_empty((tokens, *target.shape[1:]))
         sinks = getattr(call, "sinks", None)
-        lse = self._attend(schedule, call, cache, out, call.lse is not None or sinks is not None)
+        wanted = call.lse is not None or sinks is not None
+        lse = self._attend(schedule, call, cache, out, wanted, workspace)
         if sinks is not None and lse is not None:
             # One library has no sinks, and one takes them only in bfloat16.
             total = torch.logaddexp(lse, sinks.float())
@@ -92,6 +93,6 @@ class PagedKernel(LibraryKernel[S]):
 
     @abstractmethod
     def _attend(
-        self, schedule: Any, call: Any, cache: Cache, out: Tensor, lse: bool
+        self, schedule: Any, call: Any, cache: Cache, out: Tensor, lse: bool, workspace: Tensor
     ) -> Tensor | None:
         """Fill `out`, which is contiguous. With `lse`, return it in base e, as [tokens, heads]."""

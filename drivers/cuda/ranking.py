@@ -9,14 +9,18 @@ from .fa3 import Fa3Absorbed, Fa3Decode, Fa3Prefill, Fa3Ragged
 from .flashinfer_paged import FlashInferAbsorbed, FlashInferDecode, FlashInferPrefill
 from .flashinfer_ragged import FlashInferContext, FlashInferRagged
 from .trtllm import TrtllmRagged
+from .trtllm_paged import TrtllmAbsorbed, TrtllmDecode, TrtllmPrefill
 
 HOPPER = ("sm_90",)
 BLACKWELL = "sm_100", "sm_103", "sm_107"
 
-# Best first, each with the architectures on which it also goes before our Triton kernels. Name one
-# only where the kernel has passed the kit on such a device, and is the faster.
+# Best first, each with the architectures on which it also goes before our Triton kernels. On Hopper
+# that is by measurement. On Blackwell it follows vLLM and SGLang, and `open`'s trial guards it.
 RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
     TrtllmRagged: BLACKWELL,
+    TrtllmPrefill: BLACKWELL,
+    TrtllmDecode: BLACKWELL,
+    TrtllmAbsorbed: BLACKWELL,
     FlashInferContext: HOPPER,
     Fa3Ragged: HOPPER,
     FlashInferRagged: HOPPER,

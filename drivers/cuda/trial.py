@@ -19,6 +19,8 @@ from torch import Tensor
 import hal
 from hal.plugins import QUANTISED, Kernel, Setup
 
+from .joined import JOINED, halves
+
 LAYER = "trial"
 LIMITS = hal.Limits(rows=2, tokens=192, context=192, drafts=1)
 STEPS = ([0, 0], [140, 21]), ([140, 21], [1, 1]), ([141, 22], [2, 1]), ([143, 23], [3, 40])
@@ -32,7 +34,8 @@ _trying = ContextVar("trying", default=False)
 _passed: WeakKeyDictionary[hal.Driver, set[tuple[Any, ...]]] = WeakKeyDictionary()
 
 
-def failure(kernel: type[Kernel[Any]], setup: Setup[Any]) -> str | None:
+def failure(kernel: type[Kernel[Any]], setup: Setup[Any], *, joined: bool) -> str | None:
+    """With `joined`, MLA's parts are bound as the halves of one tensor."""
     job = kernel, setup.spec, setup.dtype, setup.page_size
     passed = _passed.setdefault(setup.driver, set())
     if _trying.get() or job in passed:
@@ -40,8 +43,8 @@ def failure(kernel: type[Kernel[Any]], setup: Setup[Any]) -> str | None:
     token = _trying.set(True)
     try:
         with _announced(kernel.name, setup.spec):
-            found = _results(setup, [f"+{kernel.name}", "torch-*"])
-        expected = _results(setup, ["torch-*"])
+            found = _results(setup, [f"+{kernel.name}", "torch-*"], joined)
+        expected = _results(setup, ["torch-*"], joined)
     except Exception as error:  # a library raises what it likes
         return f"its trial raised {type(error).__name__}: {' '.join(str(error).split()):.400}"
     finally:
@@ -66,7 +69,7 @@ def _announced(name: str, spec: hal.Spec) -> Iterator[None]:
         timer.cancel()
 
 
-def _results(setup: Setup[Any], kernels: list[str]) -> list[tuple[Tensor, Tensor]]:
+def _results(setup: Setup[Any], kernels: list[str], joined: bool) -> list[tuple[Tensor, Tensor]]:
     """(output, LSE) of each step. What the steps do not own holds NaN."""
     spec, generator = setup.spec, torch.Generator().manual_seed(0)
     if isinstance(spec, hal.Attention) and spec.window:
@@ -88,8 +91,14 @@ def _results(setup: Setup[Any], kernels: list[str]) -> list[tuple[Tensor, Tensor
         return [(out.float(), lse)]
 
     pages = 2 * -(-LIMITS.context // setup.page_size)
-    options |= {"page_size": setup.page_size, "num_pages": pages, "context_chunk": LIMITS.context}
-    runtime = setup.driver.open({LAYER: spec}, LIMITS, **options)
+    options |= {"page_size": setup.page_size, "context_chunk": LIMITS.context}
+    if joined and JOINED not in setup.driver.layout(spec, LIMITS, setup.dtype, setup.page_size):
+        runtime = setup.driver.open({LAYER: spec}, LIMITS, **options)
+        shape = pages, setup.page_size, spec.latent_dim + spec.rope_dim
+        whole = torch.empty(shape, dtype=setup.dtype, device=setup.driver.device)
+        runtime.bind({LAYER: halves(whole, spec)})
+    else:
+        runtime = setup.driver.open({LAYER: spec}, LIMITS, num_pages=pages, **options)
     for part in runtime.caches[LAYER].values():
         part.view(torch.uint8).fill_(0xFF)
     tables, results = [range(1, pages, 2), range(0, pages, 2)], []

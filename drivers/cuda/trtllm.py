@@ -1,4 +1,4 @@
-"""TRT-LLM's ragged attention through FlashInfer, for MLA's prefill on compute capability 10.x."""
+"""TRT-LLM's ragged attention through FlashInfer, and what its paged kernels share with that."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from .library import capability, most_rows, sizes_unserved
 from .ragged import RaggedKernel, bounds
 
 CAPABILITIES = 100, 103, 107
-HEAD_SIZES = (192, 128), (256, 256)
+HEAD_SIZES = (128, 128), (192, 128), (256, 256)
 TILE = 256  # queries
 GUARD_BYTES = 1 << 20
 
@@ -27,8 +27,37 @@ class Launch(NamedTuple):
     arguments: dict[str, Any]
 
 
-def _tiles(queries: int) -> int:
+def architecture_unserved(setup: Setup[Any]) -> str | None:
+    if capability(setup) in CAPABILITIES:
+        return None
+    served = ", ".join(f"sm_{number}" for number in CAPABILITIES)
+    return f"it is for {served}, not sm_{capability(setup)}"
+
+
+def tiles(queries: int) -> int:
     return -(-queries // TILE)
+
+
+def most_tiles(setup: Setup[Any]) -> int:
+    """That a step's rows fill."""
+    return tiles(setup.limits.tokens) + most_rows(setup) - 1
+
+
+def lse_bytes(spec: Any, count: int) -> int:
+    """The workspace of a launch that gives an LSE, and pads its rows to `count` tiles in all."""
+    return int(8 * spec.heads * count * TILE + GUARD_BYTES)
+
+
+def launch_groups(queries: Array, most: int) -> Iterator[slice]:
+    """Runs of rows that have at most `most` tiles, when each is padded to the longest."""
+    first = widest = 0
+    for row, count in enumerate(queries.tolist()):
+        widest = max(widest, tiles(count))
+        if (row + 1 - first) * widest > most:
+            yield slice(first, row)
+            first, widest = row, tiles(count)
+    if len(queries):
+        yield slice(first, len(queries))
 
 
 class TrtllmRagged(RaggedKernel):
@@ -39,10 +68,7 @@ class TrtllmRagged(RaggedKernel):
 
     @classmethod
     def _unserved(cls, setup: Setup[Any]) -> str | None:
-        if capability(setup) not in CAPABILITIES:
-            served = ", ".join(f"sm_{number}" for number in CAPABILITIES)
-            return f"it is for {served}, not sm_{capability(setup)}"
-        return sizes_unserved(setup.spec, HEAD_SIZES)
+        return architecture_unserved(setup) or sizes_unserved(setup.spec, HEAD_SIZES)
 
     @classmethod
     def _unusable(cls) -> str | None:
@@ -50,22 +76,12 @@ class TrtllmRagged(RaggedKernel):
 
     def __init__(self, setup: Setup[hal.RaggedAttention]) -> None:
         super().__init__(setup)
-        self._tiles = _tiles(setup.limits.tokens) + most_rows(setup) - 1  # the most that rows fill
-        self.workspace = 8 * self.spec.heads * self._tiles * TILE + GUARD_BYTES
+        self.workspace = lse_bytes(self.spec, most_tiles(setup))
         self._launch = flashinfer.library().prefill.trtllm_ragged_attention_deepseek
-
-    def _groups(self, queries: Array) -> Iterator[slice]:
-        first = widest = 0
-        for row, count in enumerate(queries.tolist()):
-            widest = max(widest, _tiles(count))
-            if (row + 1 - first) * widest > self._tiles:
-                yield slice(first, row)
-                first, widest = row, _tiles(count)
-        yield slice(first, len(queries))
 
     def _schedule(self, rows: Rows, queries: Array, keys: Array) -> list[Launch]:
         launches, by_query, by_key = [], bounds(queries).tolist(), bounds(keys).tolist()
-        for some in self._groups(queries):
+        for some in launch_groups(queries, most_tiles(self.setup)):
             own, seen, count = queries[some], keys[some], some.stop - some.start
             ints = rows.upload(np.concatenate([bounds(own), bounds(seen), seen]))
             names = "cum_seq_lens_q", "cum_seq_lens_kv", "seq_lens"

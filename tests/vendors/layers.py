@@ -20,7 +20,7 @@ SIZES = (64, 64), (128, 128), (256, 256), (192, 128)
 def documented(subject, setup, cache):
     """Whether docs/cuda.md gives the library this job, stated apart from the driver's checks."""
     spec, ragged = setup.spec, isinstance(setup.spec, hal.RaggedAttention)
-    if setup.dtype == torch.float32 or (subject.library == "trtllm" and not ragged):
+    if setup.dtype == torch.float32:
         return False
     if any(stride % 16 for part in cache.values() for stride in part.stride()[:-1]):
         return False
@@ -30,10 +30,21 @@ def documented(subject, setup, cache):
             return False
         if isinstance(spec, hal.Attention) and spec.head_dim % 128 == 0:
             stored -= {torch.float8_e5m2, subject.architecture == "sm_90" and torch.float8_e4m3fn}
+    if subject.library == "trtllm" and not ragged:
+        return not stored and _paged_by_trtllm(setup, cache)
     if isinstance(spec, hal.LatentAttention):
         return not stored and (spec.latent_dim, spec.rope_dim) == (512, 64)
     sizes = spec.head_dim, spec.out_dim
     if subject.library == "trtllm":
-        return sizes in SIZES[2:]
+        return sizes in SIZES[1:]
     any_equal = subject.library == "fa3" and sizes[0] == sizes[1] and sizes[0] % 8 == 0
     return not stored and (any_equal or sizes in SIZES)
+
+
+def _paged_by_trtllm(setup, cache):
+    spec = setup.spec
+    if isinstance(spec, hal.LatentAttention):
+        sizes = spec.latent_dim, spec.rope_dim, setup.dtype
+        return sizes == (512, 64, torch.bfloat16) and setup.page_size in (32, 64)
+    plain = not (spec.window or spec.soft_cap) and cache["k"].stride() == cache["v"].stride()
+    return plain and (spec.head_dim, spec.out_dim) in SIZES[:3] and setup.page_size in (16, 32, 64)

@@ -1,7 +1,9 @@
 """A cuda driver for each library, on which that library's kernels come first."""
 
 import contextlib
+import os
 from typing import NamedTuple
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -20,6 +22,7 @@ class Subject(NamedTuple):
     library: str
     architecture: str
     build: str | None = None  # of FlashAttention-3, when emulated
+    joined: bool = False  # whether the driver lays out MLA's cache as one part
 
 
 SUBJECTS = {
@@ -27,7 +30,7 @@ SUBJECTS = {
     "fa3-standalone": Subject("fa3", "sm_90", "flash_attn_3"),
     "flashinfer": Subject("flashinfer", "sm_90"),
     "flashinfer-sm80": Subject("flashinfer", "sm_80"),
-    "trtllm": Subject("trtllm", "sm_100"),
+    "trtllm": Subject("trtllm", "sm_100", joined=True),
 }
 
 
@@ -40,7 +43,8 @@ class Leading(CudaDriver):
 
     def __init__(self, subject):
         self.subject = subject
-        super().__init__(torch.device("cuda" if ON_A_GPU else "cpu"))
+        with patch.dict(os.environ, HAL_CUDA_JOIN_LATENT=str(int(subject.joined))):
+            super().__init__(torch.device("cuda" if ON_A_GPU else "cpu"))
 
     def _describe(self, properties):
         if properties is None:
@@ -49,7 +53,8 @@ class Leading(CudaDriver):
 
     def kernels(self):
         own = [kernel for kernel in RANKING if kernel.name.startswith(self.subject.library)]
-        return [*own, *(TritonDriver.kernels(self) if ON_A_GPU else [RecordedWrite])]
+        others = TritonDriver.kernels(self) if ON_A_GPU else [RecordedWrite]
+        return self._for_its_layouts([*own, *others])
 
     def stream(self):
         return super().stream() if ON_A_GPU else device.STREAM
@@ -65,8 +70,8 @@ class Leading(CudaDriver):
 
 
 @contextlib.contextmanager
-def leading(name):
-    subject = SUBJECTS[name]
+def leading(name, **changes):
+    subject = SUBJECTS[name]._replace(**changes)
     driver = Leading(subject)
     with contextlib.ExitStack() as stack:
         if ON_A_GPU:

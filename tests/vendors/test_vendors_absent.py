@@ -10,6 +10,8 @@ from hal_drivers.cuda.ranking import RANKING
 from hal_drivers.machine import Machine
 
 import hal
+from hal.conformance.harness import Rig, Row
+from hal.conformance.harness.layers import Latent
 
 LIMITS = hal.Limits(rows=2, tokens=8, context=32)
 MLA_HEADS = hal.RaggedAttention(2, 2, 192, 128)
@@ -39,10 +41,11 @@ def absent(monkeypatch):
 
 ON_HOPPER = """flashinfer-context fa3-ragged flashinfer-ragged fa3-prefill flashinfer-prefill
 flashinfer-absorbed fa3-absorbed"""
+ON_BLACKWELL = "trtllm-ragged trtllm-prefill trtllm-decode trtllm-absorbed"
 
 
 @pytest.mark.parametrize(
-    "architecture, ahead", [("sm_80", ""), ("sm_90", ON_HOPPER), ("sm_100", "trtllm-ragged")]
+    "architecture, ahead", [("sm_80", ""), ("sm_90", ON_HOPPER), ("sm_100", ON_BLACKWELL)]
 )
 def test_only_these_libraries_rank_before_triton(architecture, ahead):
     kernels = chip(architecture).kernels()
@@ -83,3 +86,23 @@ def test_a_build_that_does_not_load_is_named(absent, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     found = refusal(chip("sm_90", pretend=True), "fa3-ragged")
     assert "vLLM's build cannot be used" in found and "_vllm_fa3_C.abi3.so" in found
+
+
+@pytest.mark.parametrize(
+    "architecture, asked, parts",
+    [("sm_100", "1", "joined"), ("sm_100", "", "latent rope"), ("sm_90", "1", "latent rope")],
+)
+def test_without_flashinfer_triton_reads_either_layout_of_mla_in_place(
+    absent, monkeypatch, architecture, asked, parts
+):
+    if CudaDriver.cannot_emulate():
+        pytest.skip("it runs in Triton's interpreter")
+    monkeypatch.setenv("HAL_CUDA_JOIN_LATENT", asked)
+    monkeypatch.setattr(CudaDriver, "_describe", lambda *_: Machine.emulating(architecture))
+    layers = {"mla": Latent(hal.LatentAttention(2, 512, 16, 64, 16))}
+    rig = Rig(chip(architecture, pretend=True), torch.bfloat16, layers, page_size=32)
+    assert [*rig.runtime.caches["mla"]] == parts.split()
+    explained = rig.runtime.explain()
+    assert "absorbed: triton-absorbed" in explained and "runs on a copy" not in explained
+    assert rig.runtime.can_capture(hal.Bucket(1, 1, 1))
+    rig.run(Row(rig.sequence(6), 1))

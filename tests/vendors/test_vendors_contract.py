@@ -30,8 +30,7 @@ FOR_A_VARIANT = "attention/", "graphs/", "quantised/", "addresses/", "rows/paddi
 
 def chosen(subject, case):
     layer = (CATALOGUE | REAL).get(case.arguments.get("name", "mla"))
-    kinds = SOFTMAX[1:] if subject == "trtllm" else SOFTMAX
-    if not layer or not isinstance(layer.spec, kinds) or case.id.startswith(ELSEWHERE):
+    if not layer or not isinstance(layer.spec, SOFTMAX) or case.id.startswith(ELSEWHERE):
         return False
     if "-" in subject and not ON_A_GPU and not case.id.startswith(FOR_A_VARIANT):
         return False

@@ -47,6 +47,15 @@ def explain(driver, spec, limits=LIMITS, dtype=torch.bfloat16, **options):
         ("flashinfer-sm80", replace(GQA, cache_dtype=E4M3), {}, f"on a {E4M3} cache"),
         ("flashinfer-sm80", HEADS, {"limits": hal.Limits(8, 8, 2**20)}, "a step's keys may have"),
         ("trtllm", hal.RaggedAttention(2, 2, 64), {}, "(192, 128), (256, 256), not (64, 64)"),
+        ("trtllm", replace(GQA, head_dim=96), {}, "not (96, 96)"),
+        ("trtllm", replace(GQA, soft_cap=30.0), {}, "it has no soft cap"),
+        ("trtllm", replace(GQA, window=9), {}, "NaN behind a window"),
+        ("trtllm", replace(GQA, cache_dtype=E4M3), {}, f"on a {E4M3} cache"),
+        ("trtllm", GQA, {"page_size": 8}, "(16, 32, 64), not 8"),
+        ("trtllm", GQA, {"limits": hal.Limits(2**16, 2**16, 8)}, "the most is 65535"),
+        ("trtllm", MLA, {"page_size": 16}, "(32, 64), not 16"),
+        ("trtllm", MLA, {"dtype": torch.float16}, "takes bfloat16, not torch.float16"),
+        ("trtllm", replace(MLA, heads=96), {}, "or 128, not 96"),
     ],
 )
 def test_a_job_outside_the_limits_goes_to_the_next_kernel(subject, spec, options, reason):

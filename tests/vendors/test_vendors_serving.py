@@ -19,12 +19,12 @@ from hal.conformance.harness import PAD, Rig, Row
 from hal.conformance.harness.catalogue import STAND_INS
 from hal.conformance.harness.layers import Latent, Ragged
 
-from .emulation import flashinfer_host, flashinfer_modules
+from .emulation import flashinfer_host, trtllm
 from .layers import LAYERS
 from .subjects import ON_A_GPU, leading
 
 BF16 = torch.bfloat16
-PAGED = "fa3", "flashinfer"
+PAGED = "fa3", "flashinfer", "trtllm"
 emulated = pytest.mark.skipif(ON_A_GPU, reason="it looks inside the emulation")
 
 
@@ -52,7 +52,8 @@ def test_a_verify_graph_of_mla_serves_rows_of_any_length(subject, heads):
 @pytest.mark.parametrize("subject", PAGED)
 def test_graphs_lanes_and_groups_keep_their_own_plans(subject):
     """Two groups share one kernel, which so plans twice in a step."""
-    layers = {"a": LAYERS["attention"], "b": LAYERS["attention"], "w": LAYERS["window"]}
+    third = LAYERS["mla" if subject == "trtllm" else "window"]
+    layers = {"a": LAYERS["attention"], "b": LAYERS["attention"], "w": third}
     buckets, chance = (hal.Bucket(4, 4, 1), hal.Bucket(4, 12, 4)), random.Random(0)
     with leading(subject) as driver:
         options = {"cache_groups": {"one": ["a"], "two": ["b"]}, "num_pages": 96}
@@ -101,11 +102,11 @@ def test_a_first_plan_in_inference_mode_serves_later_ones_outside_it(subject):
 @emulated
 def test_trtllm_serves_one_long_row_among_many_inside_its_workspace(monkeypatch):
     limits, counts = hal.Limits(rows=9, tokens=600, context=600), []
-    launch = flashinfer_modules.Trtllm.trtllm_ragged_attention
+    launch = trtllm.Trtllm.trtllm_ragged_attention
     with leading("trtllm") as driver:
         rig = Rig(driver, BF16, {"heads": Ragged(hal.RaggedAttention(1, 1, 256))}, limits=limits)
         monkeypatch.setattr(
-            flashinfer_modules.Trtllm,
+            trtllm.Trtllm,
             "trtllm_ragged_attention",
             lambda *args: (counts.append(args[12]), launch(*args)),
         )
@@ -114,7 +115,7 @@ def test_trtllm_serves_one_long_row_among_many_inside_its_workspace(monkeypatch)
     assert rig.runtime.workspace.nbytes == 8 * (3 + 8) * 256 + 2**20
 
 
-@pytest.mark.parametrize("subject", [*PAGED, "trtllm"])
+@pytest.mark.parametrize("subject", PAGED)
 def test_a_long_mla_context_stays_inside_2_gib(subject):
     spec, limits = replace(LAYERS["mla"].spec, heads=128), hal.Limits(64, 2048, 131072 + 2048)
     with leading(subject) as driver:

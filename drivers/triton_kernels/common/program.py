@@ -32,6 +32,7 @@ T = TypeVar("T")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 VECTOR_BYTES = 16
+TENSOR_COLUMNS = 512  # of Blackwell's tensor memory, which Triton checks only when it loads
 TYPE_NAMES = {
     torch.float64: "fp64",
     torch.float32: "fp32",
@@ -189,6 +190,11 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
         raise hal.HalError(
             f"{kernel.__name__} needs {compiled.metadata.shared} bytes of shared memory for "
             f"{constants}, and {name} has {machine.shared}"
+        )
+    if (columns := getattr(compiled.metadata, "tmem_size", None) or 0) > TENSOR_COLUMNS:
+        raise hal.HalError(
+            f"{kernel.__name__} needs {columns} columns of tensor memory for {constants}, and "
+            f"{name} has {TENSOR_COLUMNS}"
         )
     return compiled
 

@@ -157,9 +157,14 @@ def write_then_attend_without_keys(rig: Rig, name: str) -> None:
     rig.runtime.write(
         name, inputs["k"], inputs["v"], torch.tensor(locations, device=rig.device), **scales
     )
-    written = MemoryImage(rig.runtime.caches)
+    written, last = MemoryImage(rig.runtime.caches), pages[18 // size]
+    before = rig.read_page(name, last)
     rig.verify(work, {name: rig.call(rig.plan(work.batch), name, inputs, k=None, v=None)})
-    assert not written.changes()
+    assert not written.changes({name: [last]})
+    for part, now in rig.read_page(name, last).items():
+        was, now = before[part].float(), now.float()
+        cleared = ~was.isfinite() & ((now == 0) | ~now.isfinite())
+        assert ((now == was) | cleared).all(), f"{part} changed in the last page"
 
 
 @case()

@@ -12,14 +12,17 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import torch
+from hal_drivers.cuda.tails import ClearTails
 from hal_drivers.machine import EMULATED_PROCESSORS, KIB
 
-from .device import RECORDING, STREAM
-from .flashinfer_modules import Latent, Prefill, Trtllm
+from .device import RECORDING, STREAM, launch
+from .flashinfer_modules import Latent, Prefill
+from .trtllm import Trtllm
 
 LOADED = []  # (generator, arguments) of each module, where FlashInfer would compile it
 CHIP = SimpleNamespace(capability=(9, 0))
 LATENT_BACKENDS = "flashinfer.mla._batch_mla._backends._fa_common"
+TRTLLM_BACKEND = "flashinfer.mla._batch_mla._backends.trtllm_gen_backend"
 
 
 class Torch:
@@ -70,6 +73,10 @@ def install():
         **{name: functools.partial(_generator, name, Prefill) for name in generators},
         get_trtllm_gen_fmha_module=Trtllm,
     )
+    _replace("flashinfer.decode", **processors, get_trtllm_gen_fmha_module=Trtllm)
+    _replace("flashinfer.mla._core", **processors)
+    _replace(TRTLLM_BACKEND, get_trtllm_gen_fmha_module=Trtllm)
+    ClearTails.run = launch(ClearTails.run)  # our own Triton kernel, which the interpreter runs
     _replace("flashinfer.jit.attention._lazy", torch=Torch())
     _replace(
         LATENT_BACKENDS,

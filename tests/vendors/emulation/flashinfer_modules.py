@@ -37,7 +37,7 @@ def _tile(pairs, value):
     return 128 if pairs > 64 and value < 256 else 64 if pairs > 16 else 16
 
 
-def _store(out, lse, tokens, result, base):
+def store(out, lse, tokens, result, base):
     """A request without keys gets what hal must not rely on."""
     out[tokens], logarithms = result
     out[tokens][logarithms.isneginf()] = torch.nan
@@ -104,9 +104,9 @@ class Prefill:
         assert_vectors(q, k, v, out)
         if not self.hopper:
             assert_32_bit(k, v)
-        for tokens, keys in zip(_slices(by_query), _slices(by_key)):
+        for tokens, keys in zip(slices(by_query), slices(by_key)):
             beyond = v[keys.stop :][: (keys.start - keys.stop) % 128 * self.hopper]
-            _store(out, lse, tokens, attend(q[tokens], k[keys], v[keys], *options, beyond), LN2)
+            store(out, lse, tokens, attend(q[tokens], k[keys], v[keys], *options, beyond), LN2)
 
     @launch
     def paged_run(
@@ -119,13 +119,13 @@ class Prefill:
         assert_ints(pages, in_last)
         assert self.any_strides or k.stride() == v.stride()
         assert max(*k.stride(), *v.stride()) < 2**32
-        for tokens, own, last in zip(_slices(by_query), _slices(listed), in_last.tolist()):
+        for tokens, own, last in zip(slices(by_query), slices(listed), in_last.tolist()):
             length = (len(pages[own]) - 1) * k.shape[1] + last if len(pages[own]) else 0
             assert not length or 0 < last <= k.shape[1]
             first = max(length - len(q[tokens]) - window_left, 0) if self.window else 0
             first -= first % 128 * self.hopper
             keys, values = (tokens_of(x, pages[own], first, length) for x in (k, v))
-            _store(out, lse, tokens, attend(q[tokens], keys, values, *options), LN2)
+            store(out, lse, tokens, attend(q[tokens], keys, values, *options), LN2)
 
 
 class Latent:
@@ -148,38 +148,11 @@ class Latent:
         assert_vectors(q, q_rope, latent, rope, out)
         assert_32_bit(q, q_rope, out, latent[0], rope[0])
         assert max(latent.stride(0), rope.stride(0)) < 2**32 and more == (1.0, 1.0, None)
-        for tokens, own, length in zip(_slices(by_query), _slices(listed), lengths.tolist()):
+        for tokens, own, length in zip(slices(by_query), slices(listed), lengths.tolist()):
             v, tail = (tokens_of(x, pages[own], 0, length)[:, None] for x in (latent, rope))
             joined = torch.cat([q[tokens], q_rope[tokens]], -1), torch.cat([v, tail], -1)
-            _store(out, lse, tokens, attend(*joined, v, scale, mask == 1), 1 if base_e else LN2)
+            store(out, lse, tokens, attend(*joined, v, scale, mask == 1), 1 if base_e else LN2)
 
 
-class Trtllm:
-    @launch
-    def trtllm_ragged_attention(
-        self, out, q, k, v, scratch, lengths, most_queries, most_keys, scale, out_scale, fp4_scale,
-        count, window_left, by_query, by_key, processors, pdl, causal, size, sinks, skip, lse,
-        *more,
-    ):  # fmt: skip
-        assert_ints(lengths, by_query, by_key)
-        assert_vectors(q, k, v, out)
-        assert q.is_contiguous() and out.is_contiguous(), "it is not given their strides"
-        assert max(*k.stride(), *v.stride()) < 2**31
-        assert (by_query[0], by_key[0], by_query[-1], by_key[-1]) == (0, 0, len(q), len(k))
-        assert torch.equal(lengths, by_key.diff()) and len(lengths) == count == len(by_query) - 1
-        new = by_query.diff()
-        assert new.min() > 0 and (lengths >= (new if causal else 1)).all(), "this is undefined"
-        assert new.max() <= most_queries and lengths.max() <= most_keys
-        assert (out_scale, window_left, sinks, skip) == (1, -1, None, None) and not any(more)
-        if lse is not None:
-            used = 8 * q.shape[1] * count * -(-most_queries // 256) * 256 + 2**20
-            assert used <= size == scratch.nbytes and scratch.data_ptr() % 16 == 0
-            poison(scratch[:used])
-        for tokens, keys in zip(_slices(by_query), _slices(by_key)):
-            beyond = v[keys.stop :][: (keys.start - keys.stop) % 128]
-            result = attend(q[tokens], k[keys], v[keys], scale, causal, beyond=beyond)
-            _store(out, lse, tokens, result, LN2)
-
-
-def _slices(bounds):
+def slices(bounds):
     return [slice(*pair) for pair in itertools.pairwise(bounds.tolist())]
