@@ -120,10 +120,12 @@ $(VLLM)/installed: pyproject.toml tests/vllm_plugin/install.py tests/vllm_plugin
 	touch $@
 
 # What FlashInfer's Python imports, without the gigabytes of CUDA libraries that it requires.
+# Likewise one of NIXL's two builds, which also runs without a GPU.
 $(VENDORS)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENDORS)
 	$(VENDORS)/bin/pip install --quiet --editable . torch==2.13.0 'triton>=3.6' pytest \
 		apache-tvm-ffi==0.1.11 click einops ninja nvidia-ml-py requests tabulate tqdm
+	$(VENDORS)/bin/pip install --quiet --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 	touch $@
 
 # Each release has a folder of its own, so that they share the environment.

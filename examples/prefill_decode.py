@@ -39,12 +39,17 @@ LIMITS = hal.Limits(rows=1, tokens=256, context=256)
 class Model:
     """A small hybrid with random weights, which every process draws alike."""
 
-    def __init__(self, where: str, page_size: int) -> None:
+    def __init__(self, where: str, page_size: int, align: str | None = None) -> None:
         name, _, device = where.partition("@")
         self.driver = hal.select(name, device=device or None)
         self.pages = list(range(LIMITS.context // page_size))
         self.runtime = self.driver.open(
-            LAYERS, LIMITS, dtype=torch.float32, page_size=page_size, num_pages=len(self.pages)
+            LAYERS,
+            LIMITS,
+            dtype=torch.float32,
+            page_size=page_size,
+            num_pages=len(self.pages),
+            align=align,
         )
         generator = torch.Generator().manual_seed(0)
 
@@ -110,8 +115,14 @@ def prefill(where: str) -> None:
 def decode(where: str) -> None:
     model = Model(where, page_size=16)
     data = receive(PREFILL)
-    tokens, steps = [int(data.pop("token"))], []
+    first = int(data.pop("token"))
     model.runtime.import_sequence(data, pages=model.pages, slot=0)
+    continue_and_compare(model, first)
+
+
+def continue_and_compare(model: Model, first: int) -> None:
+    """Decode from the prompt's cache and the token that follows it."""
+    tokens, steps = [first], []
     for past in range(len(PROMPT), len(PROMPT) + NEW_TOKENS):
         steps.append(model.run(tokens[-1:], past)[0])
         tokens.append(int(steps[-1].argmax()))

@@ -170,7 +170,7 @@ class Transfer:
             if given is None:
                 raise HalError(f"cache group {group.name!r} needs {option}=")
             if group.paged:
-                skipped, table = _reached_pages(group, portion.start, length, given)
+                skipped, table = reached_pages(group, portion.start, length, given)
             else:
                 given = require_int("slot", given, 0, group.count - 1)
             for layer in group.owners:
@@ -185,7 +185,7 @@ def _key(layer: Layer, part: str) -> str:
     return f"{layer.name}/{part}"
 
 
-def _reached_pages(group: Group, start: int, length: int, pages: Any) -> tuple[int, Array]:
+def reached_pages(group: Group, start: int, length: int, pages: Any) -> tuple[int, Array]:
     """The pages from `start` on that the next token can reach, after the tokens before them."""
     size, first = group.page_size, max(start, group.first_reached(length))
     if first == length:
