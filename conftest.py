@@ -17,7 +17,7 @@ import hal  # noqa: E402
 
 DTYPES = ["float32", "bfloat16", "float16"]
 # The contract's plain layers that a driver has no kernels of its own for.
-LEFT_TO_TORCH = {"ascend": ("window", "conv", "mamba2", "mamba2-odd", "linear", "delta")}
+LEFT_TO_TORCH = {"ascend": ("conv", "mamba2", "mamba2-odd", "linear", "delta")}
 
 
 def pytest_addoption(parser):

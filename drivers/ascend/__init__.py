@@ -13,6 +13,7 @@ from hal.plugins import Kernel, hookimpl
 
 from .. import torch_kernels
 from .attention import AscendAbsorbed, AscendAttention
+from .batched import AscendBatched
 from .graphs import Graph, npu
 from .limits import BLOCK, impossible, unknown_chip
 from .merge import AscendMerge
@@ -66,7 +67,15 @@ class AscendDriver(hal.Driver):
         super().__init__(device)
 
     def kernels(self) -> Sequence[type[Kernel[Any]]]:
-        return AscendWrite, AscendGather, AscendAttention, AscendRagged, AscendAbsorbed, AscendMerge
+        return (
+            AscendWrite,
+            AscendGather,
+            AscendAttention,
+            AscendBatched,
+            AscendRagged,
+            AscendAbsorbed,
+            AscendMerge,
+        )
 
     def fallbacks(self) -> Sequence[type[Kernel[Any]]]:
         return torch_kernels.KERNELS

@@ -1,147 +1,127 @@
-"""Attention over the paged caches: every phase of `Attention`, and MLA's short rows.
+"""Packed queries over the paged caches: every phase of `Attention`, and MLA's short rows."""
 
-The operator serves requests: adjacent queries, the last of which sees all of the request's keys.
-A row is one request. A bucket fixes the number of requests and of tokens, and none may be empty,
-so its spare tokens become requests of their own, and rows are cut in two until the count is right.
-"""
-
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 import hal
-from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Rows, Setup, spans
+from hal.plugins import AbsorbedCall, Array, AttentionCall, Cache, Rows, Setup
 
 from . import limits
-from .blocks import BlockKernel, count_blocks, find_blocks
+from .blocks import count_blocks
 from .fused import Fused
-from .graphs import Lengths
-from .limits import BLOCK, MOST_LATENT_QUERIES
-
-S = TypeVar("S", bound=hal.Attention | hal.LatentAttention)
+from .limits import BLOCK, MOST_LATENT_QUERIES, MOST_REQUESTS
+from .paged import (
+    PagedKernel,
+    S,
+    fitted,
+    keys_and_values,
+    most_new,
+    most_rows,
+    most_tokens,
+    spare_tokens,
+    with_sinks,
+)
+from .requests import Call, Calls, Tokens, count_requests, paged_requests, request_ends
+from .window import Edge, EdgePlan
 
 
 class Plan(NamedTuple):
     tokens: int
-    lengths: Lengths
-    table: Tensor  # [requests, blocks]
-    spare: Tensor | None  # [tokens, 1], with a bucket: 1 for padding
+    call: Call
+    spare: Tensor | None
+    edge: EdgePlan | None = None
 
 
-def count_requests(rows: int, tokens: int) -> int:
-    """Enough for any step of a bucket: the rows, and the padding in the longest legal pieces."""
-    return rows + -(-(tokens - rows) // MOST_LATENT_QUERIES)
+def _window(setup: Setup[Any]) -> int | None:
+    """The layer's window, if a sequence can outgrow it."""
+    window: int | None = getattr(setup.spec, "window", None)
+    return window if window is not None and window < setup.limits.context else None
+
+
+def _most_cuts(setup: Setup[Any]) -> int:
+    """Of one short row into requests: at a chunk's end, or where it leaves a window's edge."""
+    if chunk := getattr(setup.spec, "chunk", None):
+        return int(-(-(setup.limits.short - 1) // chunk))
+    window = _window(setup)
+    return 1 if window is not None and window < BLOCK else 0
 
 
 def _most_requests(setup: Setup[Any]) -> int:
-    rows = min(setup.limits.rows, setup.limits.tokens)
-    if setup.role == "long":
-        return rows
-    return count_requests(rows, min(setup.limits.tokens, rows * setup.limits.short))
+    rows, tokens = most_rows(setup), most_tokens(setup)
+    if setup.role != "long":
+        return count_requests(rows, tokens, _most_cuts(setup))
+    if chunk := getattr(setup.spec, "chunk", None):
+        return min(tokens, 2 * rows + int(tokens // chunk))
+    return min(tokens, rows * (1 + _most_cuts(setup)))
 
 
-def _request_ends(rows: Rows) -> Array:
-    ends = np.cumsum(rows.new)
-    if rows.bucket is None:
-        return ends
-    last = np.zeros(rows.tokens, bool)
-    last[ends - 1] = True
-    last[rows.new.sum() :][::-MOST_LATENT_QUERIES] = True
-    missing = count_requests(rows.count, rows.tokens) - last.sum()
-    last[np.flatnonzero(~last)[::-1][:missing]] = True  # padding first: a cut row is read twice
-    return np.flatnonzero(last) + 1
+def _decline_steps(setup: Setup[Any]) -> str | None:
+    return limits.blocks(setup.page_size) or limits.step(_most_requests(setup), setup.limits.tokens)
 
 
-def _fit(x: Tensor, tokens: int, heads: int) -> Tensor:
-    """Cut or zero-padded to [tokens, heads, D], and contiguous."""
-    x = x[:tokens]
-    if x.shape[:2] != (tokens, heads):
-        x = pad(x, (0, 0, 0, heads - x.shape[1], 0, tokens - len(x)))
-    return x.contiguous()
-
-
-class _Paged(BlockKernel[S]):
-    adjacent = True
-    capturable = True
-
+class _Packed(PagedKernel[S]):
     def __init__(self, setup: Setup[S]) -> None:
         super().__init__(setup)
-        self._width = count_blocks(setup.limits.context)
+        context = setup.limits.context
+        self._width = count_blocks(min(context, (self.spec.reach or context) + most_new(setup)))
+        self._cuts, self._calls = _most_cuts(setup), Calls(cumulative=True)
         self.metadata = _most_requests(setup) * self._width + setup.limits.tokens + 8
-        self._replayed: dict[tuple[int, hal.Bucket], Lengths] = {}
 
-    def plan(self, rows: Rows) -> Plan:
-        ends, live = _request_ends(rows), int(rows.new.sum())
-        real = ends <= live
-        row = np.searchsorted(np.cumsum(rows.new), ends[real])
-        keys = np.diff(ends, prepend=0)  # padding attends to block 0, and is then discarded
-        keys[real] = rows.past[row] + ends[real] - rows.start[row]
-        used = -(-keys[real] // BLOCK)
-        request, block = np.repeat(np.arange(len(used)), used), spans(np.zeros_like(used), used)
-        table = np.zeros((len(ends), self._width if rows.bucket else used.max()), np.int32)
-        table[request, block] = find_blocks(rows, row[request], block, self.setup.page_size)
-        uploaded = rows.upload(table)
-        if rows.bucket is None:
-            return Plan(live, Lengths(ends.tolist(), keys.tolist()), uploaded, None)
-        # A lane and a bucket fix the table's address, so a graph finds its step's lengths here.
-        lengths = self._replayed.setdefault((uploaded.data_ptr(), rows.bucket), Lengths())
-        lengths.queries, lengths.keys = ends.tolist(), keys.tolist()
-        spare = rows.upload(np.arange(rows.tokens)[:, None] >= live)
-        return Plan(rows.tokens, lengths, uploaded, spare)
-
-    def emit(
-        self, plan: Plan, call: AttentionCall | AbsorbedCall, out: Tensor, lse: Tensor | None
-    ) -> None:
-        if plan.spare is not None:
-            spare = plan.spare != 0
-            out = out.masked_fill(spare[..., None], 0)
-            lse = None if lse is None else lse.masked_fill(spare, -torch.inf)
-        for target, result in (call.out, out), (call.lse, lse):
-            if target is not None and result is not None:
-                target[: plan.tokens] = result[: len(target), : self.spec.heads]
+    def plan_from(self, rows: Rows, tokens: Tokens, origins: Array) -> Plan:
+        ends = request_ends(rows, tokens, origins, self._cuts)
+        requests = paged_requests(
+            rows, tokens, origins, ends, page_size=self.setup.page_size, width=self._width
+        )
+        [call] = self._calls.plan(rows, requests, MOST_REQUESTS)
+        return Plan(rows.tokens, call, spare_tokens(rows))
 
 
-class AscendAttention(_Paged[hal.Attention]):
+class AscendAttention(_Packed[hal.Attention]):
     name = "ascend-attention"
     specs = (hal.Attention,)
     roles = ("long", "short")
+    features = ("chunk",)
 
     @classmethod
     def decline(cls, setup: Setup[hal.Attention]) -> str | None:
-        return (
-            limits.paged(setup.spec, setup.dtype)
-            or limits.blocks(setup.page_size)
-            or limits.step(_most_requests(setup), setup.limits.tokens)
-        )
+        return limits.paged(setup.spec, setup.dtype) or _decline_steps(setup)
 
     def __init__(self, setup: Setup[hal.Attention]) -> None:
         super().__init__(setup)
         spec = self.spec
         self._fused = Fused(setup.driver, spec.kv_heads, spec.out_dim, spec.softmax_scale)
+        self._window = _window(setup)
+        self._edge = None if self._window is None else Edge(setup, self._window, self._fused)
+        self.metadata += self._edge.metadata if self._edge else 0
+
+    def plan(self, rows: Rows) -> Plan:
+        tokens = Tokens.of(rows)
+        if self._edge is None:
+            return self.plan_from(rows, tokens, self.spec.first_reached(tokens.position))
+        origins = self._edge.origins(rows)[tokens.row]
+        plan = self.plan_from(rows, tokens, origins)
+        return plan._replace(edge=self._edge.plan(rows, tokens, origins))
 
     def run(self, plan: Plan, call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
-        k, v = (cache[name].view(-1, BLOCK, *cache[name].shape[2:]).flatten(2) for name in "kv")
-        out, lse = self._fused(
-            _fit(call.q, plan.tokens, self.spec.heads),
+        q, (k, v) = fitted(call.q, plan.tokens, self.spec.heads), keys_and_values(cache)
+        result = self._fused(
+            q,
             k,
             v,
-            plan.lengths,
+            plan.call.lengths,
             causal=True,
-            lse=call.lse is not None or call.sinks is not None,
-            block_table=plan.table,
-            block_size=BLOCK,
+            window=self._window,
+            lse=call.lse is not None or call.sinks is not None or plan.edge is not None,
+            block_table=plan.call.table,
         )
-        if call.sinks is not None and lse is not None:
-            # The operator's own sinks are bfloat16, and no document says if its LSE has them.
-            total = torch.logaddexp(lse, call.sinks.float().expand_as(lse))
-            out, lse = out * (lse - total).exp()[..., None], total
-        self.emit(plan, call, out, lse)
+        if self._edge is not None and plan.edge is not None:
+            result = self._edge.add(plan.edge, q, k, v, result)
+        self.emit(with_sinks(result, call.sinks), plan.spare, call)
 
 
-class AscendAbsorbed(_Paged[hal.LatentAttention]):
+class AscendAbsorbed(_Packed[hal.LatentAttention]):
     name = "ascend-absorbed"
     specs = (hal.LatentAttention,)
     roles = ("absorbed",)
@@ -150,31 +130,30 @@ class AscendAbsorbed(_Paged[hal.LatentAttention]):
     def decline(cls, setup: Setup[hal.LatentAttention]) -> str | None:
         if (queries := setup.limits.short) > MOST_LATENT_QUERIES:
             return f"a row may verify {queries} tokens, and the most is {MOST_LATENT_QUERIES}"
-        return (
-            limits.absorbed(setup.spec, setup.dtype)
-            or limits.blocks(setup.page_size)
-            or limits.step(_most_requests(setup), setup.limits.tokens)
-        )
+        return limits.absorbed(setup.spec, setup.dtype) or _decline_steps(setup)
 
     def __init__(self, setup: Setup[hal.LatentAttention]) -> None:
         super().__init__(setup)
         self._heads = 1 << (self.spec.heads - 1).bit_length()  # the operator takes powers of two
         self._fused = Fused(setup.driver, 1, self.spec.latent_dim, self.spec.softmax_scale)
 
+    def plan(self, rows: Rows) -> Plan:
+        tokens = Tokens.of(rows)
+        return self.plan_from(rows, tokens, np.zeros_like(tokens.position))
+
     def run(self, plan: Plan, call: AbsorbedCall, cache: Cache, workspace: Tensor) -> None:
         latent, rope = (
             part.view(-1, 1, BLOCK, part.shape[-1]) for part in (cache["latent"], cache["rope"])
         )
-        out, lse = self._fused(
-            _fit(call.q_latent, plan.tokens, self._heads),
+        result = self._fused(
+            fitted(call.q_latent, plan.tokens, self._heads),
             latent,
             latent,
-            plan.lengths,
+            plan.call.lengths,
             causal=True,
             lse=call.lse is not None,
-            query_rope=_fit(call.q_rope, plan.tokens, self._heads),
+            query_rope=fitted(call.q_rope, plan.tokens, self._heads),
             key_rope=rope,
-            block_table=plan.table,
-            block_size=BLOCK,
+            block_table=plan.call.table,
         )
-        self.emit(plan, call, out, lse)
+        self.emit(result, plan.spare, call)

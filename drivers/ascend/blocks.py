@@ -12,9 +12,10 @@ from . import limits
 from .limits import BLOCK
 
 S = TypeVar("S", bound=hal.Spec)
+N = TypeVar("N", int, Array)
 
 
-def count_blocks(tokens: int) -> int:
+def count_blocks(tokens: N) -> N:
     return -(-tokens // BLOCK)
 
 

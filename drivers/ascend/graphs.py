@@ -24,7 +24,7 @@ def npu() -> Any:
 class Lengths:
     """An entry per request, without a leading zero."""
 
-    queries: list[int] = field(default_factory=list)  # cumulative
+    queries: list[int] = field(default_factory=list)  # cumulative if they are packed
     keys: list[int] = field(default_factory=list)  # plain with a block table, else cumulative
 
     def keywords(self) -> dict[str, list[int]]:
@@ -63,8 +63,10 @@ class Graph:
         )
         if self._workspace is None or workspace.nbytes > self._workspace.nbytes:
             self._workspace = workspace
-        shape = (*q.shape[:2], 1) if options["return_softmax_lse"] else (1,)
-        out, lse = q.new_empty((*q.shape[:2], width)), q.new_empty(shape, dtype=torch.float32)
+        out = q.new_empty((*q.shape[:-1], width))
+        # The LSE is [tokens, heads, 1] if packed, and [requests, heads, tokens, 1] if batched.
+        shape = (*q.shape[:2], 1) if q.dim() == 3 else (len(q), q.shape[2], q.shape[1], 1)
+        lse = q.new_empty(shape if options["return_softmax_lse"] else (1,), dtype=torch.float32)
         fixed = options | {"workspace": self._workspace, "out": [out, lse]}
 
         def launch() -> None:

@@ -1,4 +1,4 @@
-"""What the vendor's documents promise for Atlas A2 and A3. Each check returns why not, or None."""
+"""What the vendor's operators take on Atlas A2 and A3. Each check returns why not, or None."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,11 @@ MOST_TOKENS = 1 << 20
 MOST_HEADS = 256
 MOST_GROUP = 64  # query heads on one key head
 MOST_ELEMENTS = 2**31 - 1  # of one cache tensor
+HEAD_UNIT = 16  # a head's size is a multiple of it
+MOST_PACKED_SIZE, MOST_BATCHED_SIZE = 256, 512  # of a head
+UNEQUAL_SIZES = (192, 128)  # the only keys and values that may differ
+MOST_WIDTH = 65534  # heads times their size, in the batched layout
+MOST_LONE_KEYS = 1 << 18  # of a request with one query, in the batched layout
 LATENT_DIMS = (512, 64)
 MOST_LATENT_HEADS = 128
 MOST_LATENT_QUERIES = 16  # of one request
@@ -37,8 +42,12 @@ def impossible(spec: hal.Spec, dtype: torch.dtype, page_size: int) -> str | None
         return None
     if spec.cache_dtype in QUANTISED and spec.cache_dtype != torch.int8:
         return f"Atlas A2 and A3 cannot convert {spec.cache_dtype}; use torch.int8"
-    other = paged(spec, dtype) if isinstance(spec, hal.Attention) else absorbed(spec, dtype)
-    return blocks(page_size) if page_size > BLOCK and not other else None
+    if isinstance(spec, hal.Attention):
+        served = not paged(spec, dtype) or not (spec.chunk or batched(spec, dtype))
+        served = served and not spec.bidirectional
+    else:
+        served = not absorbed(spec, dtype)
+    return blocks(page_size) if page_size > BLOCK and served else None
 
 
 def blocks(page_size: int) -> str | None:
@@ -55,14 +64,57 @@ def step(requests: int, tokens: int) -> str | None:
     return None
 
 
-def fused(spec: hal.Attention | hal.RaggedAttention, dtype: torch.dtype) -> str | None:
-    sizes = [(128, 128), (192, 128)]
-    if isinstance(spec, hal.RaggedAttention) and spec.heads == spec.kv_heads:
-        sizes.append((192, 192))
-    if dtype != torch.bfloat16:
-        return f"packed attention is documented for torch.bfloat16, not {dtype}"
-    if (spec.head_dim, spec.out_dim) not in sizes:
-        return f"key and value sizes {spec.head_dim, spec.out_dim} are not among {sizes}"
+def one_query(context: int) -> str | None:
+    if context > MOST_LONE_KEYS:
+        return f"the context is {context}, and a batched query sees at most {MOST_LONE_KEYS} keys"
+    return None
+
+
+def packed(spec: hal.Attention | hal.RaggedAttention, dtype: torch.dtype) -> str | None:
+    if (spec.head_dim, spec.out_dim) == UNEQUAL_SIZES:
+        return _halves(dtype) or _heads(spec)
+    return _halves(dtype) or _heads(spec) or _sizes(spec, HEAD_UNIT, MOST_PACKED_SIZE)
+
+
+def paged(spec: hal.Attention, dtype: torch.dtype) -> str | None:
+    if spec.chunk is not None and spec.chunk % BLOCK:
+        return f"a chunk of {spec.chunk} tokens does not end with one of the blocks of {BLOCK}"
+    return _soft_cap(spec) or packed(spec, dtype) or _converted(spec.cache_dtype, dtype)
+
+
+def batched(spec: hal.Attention, dtype: torch.dtype) -> str | None:
+    if reason := _soft_cap(spec) or _halves(dtype) or _heads(spec):
+        return reason
+    if spec.window is not None:
+        return "in the batched layout the operator drops the window of a lone query"
+    if (width := spec.heads * spec.head_dim) > MOST_WIDTH:
+        return f"a token's queries have {width} elements, and the most is {MOST_WIDTH}"
+    if spec.cache_dtype == torch.int8:
+        return _sizes(spec, COPY_UNIT, MOST_BATCHED_SIZE)
+    return _sizes(spec, HEAD_UNIT, MOST_BATCHED_SIZE) or _converted(spec.cache_dtype, dtype)
+
+
+def absorbed(spec: hal.LatentAttention, dtype: torch.dtype) -> str | None:
+    if reason := _halves(dtype):
+        return reason
+    if (sizes := (spec.latent_dim, spec.rope_dim)) != LATENT_DIMS:
+        return f"latent and rope sizes are {sizes}, and must be {LATENT_DIMS}"
+    if spec.heads > MOST_LATENT_HEADS:
+        return f"it has {spec.heads} heads, and the most is {MOST_LATENT_HEADS}"
+    return _converted(spec.cache_dtype, dtype)
+
+
+def _halves(dtype: torch.dtype) -> str | None:
+    if dtype not in HALVES:
+        return f"the operator takes torch.bfloat16 and torch.float16, not {dtype}"
+    return None
+
+
+def _soft_cap(spec: hal.Attention) -> str | None:
+    return None if spec.soft_cap is None else "the operator has no soft cap"
+
+
+def _heads(spec: hal.Attention | hal.RaggedAttention) -> str | None:
     if spec.heads > MOST_HEADS:
         return f"it has {spec.heads} heads, and the most is {MOST_HEADS}"
     if (group := spec.heads // spec.kv_heads) > MOST_GROUP:
@@ -70,22 +122,12 @@ def fused(spec: hal.Attention | hal.RaggedAttention, dtype: torch.dtype) -> str 
     return None
 
 
-def paged(spec: hal.Attention, dtype: torch.dtype) -> str | None:
-    if spec.window is not None:
-        return "the documents disagree on a window over packed rows, and drop it for one query"
-    if spec.soft_cap is not None:
-        return "the operator has no soft cap"
-    return fused(spec, dtype) or _converted(spec.cache_dtype, dtype)
-
-
-def absorbed(spec: hal.LatentAttention, dtype: torch.dtype) -> str | None:
-    if dtype not in HALVES:
-        return f"the operator takes torch.bfloat16 and torch.float16, not {dtype}"
-    if (sizes := (spec.latent_dim, spec.rope_dim)) != LATENT_DIMS:
-        return f"latent and rope sizes are {sizes}, and must be {LATENT_DIMS}"
-    if spec.heads > MOST_LATENT_HEADS:
-        return f"it has {spec.heads} heads, and the most is {MOST_LATENT_HEADS}"
-    return _converted(spec.cache_dtype, dtype)
+def _sizes(spec: hal.Attention | hal.RaggedAttention, unit: int, most: int) -> str | None:
+    if spec.head_dim != spec.out_dim:
+        return f"keys have size {spec.head_dim} and values {spec.out_dim}, which must be equal"
+    if spec.head_dim % unit or spec.head_dim > most:
+        return f"the head size is {spec.head_dim}, and must be a multiple of {unit} up to {most}"
+    return None
 
 
 def _converted(cache_dtype: torch.dtype | None, dtype: torch.dtype) -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, Gather, Rows, Setup, Write, spans, starts
 
-from ..torch_kernels.pages import TorchWrite, restored, stored
+from ..torch_kernels.pages import restored, stored
 from . import limits
 from .blocks import BlockKernel, count_blocks, find_blocks
 from .limits import BLOCK
@@ -34,22 +34,18 @@ class AscendWrite(BlockKernel[hal.Spec]):
     specs = (hal.Attention, hal.LatentAttention)
     roles = ("write",)
     capturable = True
-    note = "writes by indexing with a bucket and in Runtime.write: the operator cannot skip a token"
 
     @classmethod
     def decline(cls, setup: Setup[Any]) -> str | None:
         return _decline(setup)
 
-    def __init__(self, setup: Setup[hal.Spec]) -> None:
-        super().__init__(setup)
-        self._padded = TorchWrite(setup)
-
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
-        if not call.dense:
-            self._padded.run(None, call, cache, workspace)
+        tokens = min(len(call.locations), *map(len, call.values.values()))
+        if not tokens:
             return
-        tokens = len(call.locations)
-        caches = _as_blocks([cache[name] for name in call.values])
+        caches, slots = _as_blocks([cache[name] for name in call.values]), call.locations[:tokens]
+        if not call.dense:  # the operator skips a negative slot, and does not check the others
+            slots = slots.masked_fill(slots >= len(caches[0]) * BLOCK, -1)
         values = [
             stored(x[:tokens], cache[name].dtype, call.scales[name]).contiguous()
             for name, x in call.values.items()
@@ -57,7 +53,7 @@ class AscendWrite(BlockKernel[hal.Spec]):
         torch.ops.npu.npu_scatter_pa_kv_cache(
             *(x.view(c.dtype).view(tokens, *c.shape[2:]) for x, c in zip(values, caches)),
             *caches,
-            call.locations,
+            slots.contiguous(),
             cache_mode="Norm",  # the default is another layout
         )
 

@@ -31,7 +31,7 @@ class AscendRagged(Kernel[hal.RaggedAttention]):
     @classmethod
     def decline(cls, setup: Setup[hal.RaggedAttention]) -> str | None:
         rows, tokens = setup.limits.rows, setup.limits.tokens
-        return limits.fused(setup.spec, setup.dtype) or limits.step(min(rows, tokens), tokens)
+        return limits.packed(setup.spec, setup.dtype) or limits.step(min(rows, tokens), tokens)
 
     def __init__(self, setup: Setup[hal.RaggedAttention]) -> None:
         super().__init__(setup)

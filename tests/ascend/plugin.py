@@ -6,12 +6,28 @@ from hal_drivers.ascend import AscendDriver
 
 import hal
 
-if AscendDriver.unavailable():
+ON_A_CHIP = not AscendDriver.unavailable()
+if not ON_A_CHIP:
     from . import emulation  # noqa: F401
 
 
-def inside_the_limits(setup, call, cache):
-    """Whether the vendor documents this job, stated apart from the driver's own checks."""
+def attention_is_taken(spec, role, stored, dtype):
+    sizes = spec.head_dim, spec.out_dim
+    if getattr(spec, "soft_cap", None) or spec.heads > min(256, 64 * spec.kv_heads):
+        return False
+    chunk = getattr(spec, "chunk", None) or 0
+    if chunk % 128 or getattr(spec, "bidirectional", False):
+        return False
+    equal = sizes[0] == sizes[1] and sizes[0] % 16 == 0
+    if stored <= {dtype} and (sizes == (192, 128) or (equal and sizes[0] <= 256)):
+        return True
+    if not stored or spec.window or chunk or not equal or sizes[0] > 512:
+        return False
+    return stored == {dtype} or (stored == {torch.int8} and role == "short" and sizes[0] % 32 == 0)
+
+
+def inside_the_limits(setup, cache):
+    """Whether the vendor's operators take this job, stated apart from the driver's own checks."""
     spec, role, dtype = setup.spec, setup.role, setup.dtype
     if role == "merge":
         return True
@@ -20,18 +36,15 @@ def inside_the_limits(setup, call, cache):
     if any(part.numel() >= 2**31 for part in cache.values()):
         return False
     if role in ("write", "gather"):
-        movable = (p.element_size() <= 2 and p[0, 0].nbytes % 32 == 0 for p in cache.values())
-        return all(movable) and getattr(call, "dense", True)
-    if any(part.dtype != dtype for part in cache.values()) or setup.limits.rows > 4096:
+        return all(p.element_size() <= 2 and p[0, 0].nbytes % 32 == 0 for p in cache.values())
+    stored = {part.dtype for part in cache.values()}
+    if dtype == torch.float32 or setup.limits.rows > 4096:
         return False
     if isinstance(spec, hal.LatentAttention):
         sizes = spec.latent_dim, spec.rope_dim
-        return dtype != torch.float32 and sizes == (512, 64) and setup.limits.drafts < 16
+        return stored == {dtype} and sizes == (512, 64) and setup.limits.drafts < 16
     if isinstance(spec, hal.Attention | hal.RaggedAttention):
-        plain = not getattr(spec, "window", None) and not getattr(spec, "soft_cap", None)
-        sizes = spec.head_dim, spec.out_dim
-        plain = plain and spec.heads <= min(256, 64 * spec.kv_heads)
-        return plain and dtype == torch.bfloat16 and sizes in [(128, 128), (192, 128)]
+        return attention_is_taken(spec, role, stored, dtype)
     return False
 
 
@@ -50,7 +63,7 @@ def watched(run):
     def checked(kernel, plan, call, cache, workspace):
         setup = kernel.setup
         if isinstance(setup.driver, AscendDriver) and not getattr(kernel, "asked", False):
-            assert not inside_the_limits(setup, call, cache), f"{kernel.name} ran {setup.spec}"
+            assert not inside_the_limits(setup, cache), f"{kernel.name} ran {setup.spec}"
         run(kernel, plan, call, cache, workspace)
 
     return checked

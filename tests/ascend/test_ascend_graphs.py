@@ -26,6 +26,15 @@ def test_graphs_of_two_buckets_and_lanes_take_turns_with_eager_steps(open_rig, n
         other_lane(Row(a.withdraw(2), 1))
 
 
+@pytest.mark.parametrize("name", ["attention", "mla"])
+def test_a_graph_writes_the_cache_with_the_scatter(open_rig, calls, name):
+    rig = open_rig(name)
+    verify = Replay(rig, VERIFY)
+    calls.clear()
+    verify(Row(rig.sequence(), 2), PAD)
+    assert calls == {"npu_scatter_pa_kv_cache": 1, "npu_fused_infer_attention_score_v2": 1}
+
+
 def test_each_cache_group_gets_its_own_lengths_and_table(open_rig):
     groups = {"small": ["attention", "mla"], "large": ["attention-odd"]}
     rig = open_rig(*NAMES[:2], "mla", cache_groups=groups, page_size={"small": 128, "large": 256})

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hal_drivers.ascend import AscendDriver
 from hal_drivers.ascend.attention import AscendAttention
+from hal_drivers.ascend.batched import AscendBatched
 from hal_drivers.ascend.fused import causal_mask
 
 import hal
@@ -14,6 +15,7 @@ from hal.conformance.harness.allocators import Interleaved, separate
 from hal.conformance.harness.catalogue import MODEL_SIZED
 from hal.conformance.harness.layers import Latent, Paged, Ragged
 from hal.conformance.harness.schedules import tour
+from hal.plugins import Write
 
 ATTEND, SCATTER = "npu_fused_infer_attention_score_v2", "npu_scatter_pa_kv_cache"
 GATHER, UPDATE = "npu_gather_pa_kv_cache", "npu_attention_update"
@@ -44,7 +46,8 @@ def test_every_phase_runs_on_the_operators(open_rig, calls, name, phase):
 
 
 def test_the_watch_for_fallbacks_sees_one(open_rig, monkeypatch):
-    monkeypatch.setattr(AscendAttention, "decline", classmethod(lambda cls, setup: "broken"))
+    for kernel in AscendAttention, AscendBatched:
+        monkeypatch.setattr(kernel, "decline", classmethod(lambda cls, setup: "broken"))
     with pytest.raises(AssertionError, match="torch-attention ran"):
         open_rig("attention").sequence(3)
 
@@ -76,10 +79,23 @@ def test_an_int8_latent_beside_a_16_bit_rope(open_rig, calls):
     assert "absorbed: torch-absorbed (fallback)" in rig.runtime.explain()
 
 
-def test_float16_mla_decodes_on_the_operator(open_rig, calls):
-    rig = open_rig("mla", dtype=torch.float16)
-    rig.run(Row(rig.imagine(200), 1), Row(rig.imagine(3), 4))
-    assert calls == {SCATTER: 1, ATTEND: 1}
+@pytest.mark.parametrize("name", ["attention", "attention-odd", "ragged-odd", "mla"])
+def test_float16_runs_on_the_operators(open_rig, name):
+    rig = open_rig(name, dtype=torch.float16, fallbacks=False)
+    rig.run(Row(rig.sequence(130), 1), Row(rig.sequence(), 4), Row(rig.sequence(2), 9))
+
+
+def test_a_write_skips_locations_on_both_sides_of_the_cache(open_rig, calls):
+    """Only locations on an accelerator get this far without a refusal."""
+    rig = open_rig("attention", num_pages=2)
+    kernel = rig.runtime._context.layer_sets["attention"].choice.kernels["write"]
+    cache = {name: part.zero_() for name, part in rig.runtime.caches["attention"].items()}
+    values = dict.fromkeys("kv", torch.ones(4, 2, 128, dtype=torch.bfloat16))
+    locations = torch.tensor([-1, 256, 255, -1], dtype=torch.int32)
+    kernel.run(None, Write(values, dict.fromkeys("kv"), locations, dense=False), cache, None)
+    for part in cache.values():
+        assert part.flatten(2).any(2).nonzero().tolist() == [[1, 127]]
+    assert calls == {SCATTER: 1}
 
 
 @pytest.mark.parametrize("width", [4, 512, 1030])
@@ -104,18 +120,20 @@ def test_every_kernel_of_a_device_shares_one_mask(open_rig):
 @pytest.mark.parametrize(
     ("spec", "options", "reason"),
     [
-        (GQA, {"dtype": torch.float16}, "documented for torch.bfloat16, not torch.float16"),
+        (GQA, {"dtype": torch.float32}, "not torch.float32"),
         (GQA, {"page_size": 16}, "a page of 16 tokens is no multiple of the operators' 128"),
         (
             GQA,
             {"limits": hal.Limits(4097, 4097, 128)},
             "4097 requests, and the operator takes 4096",
         ),
-        (replace(GQA, head_dim=64), {}, "sizes (64, 64) are not among"),
-        (replace(GQA, head_dim=192), {}, "sizes (192, 192) are not among"),
+        (replace(GQA, head_dim=72), {}, "size is 72, and must be a multiple of 16 up to 256"),
+        (replace(GQA, head_dim=512, window=4), {}, "512, and must be a multiple of 16 up to 256"),
+        (replace(GQA, value_dim=64), {}, "size 128 and values 64, which must be equal"),
         (replace(GQA, heads=130), {}, "65 heads share a key head, and the most is 64"),
         (replace(GQA, heads=264, kv_heads=8), {}, "264 heads, and the most is 256"),
-        (replace(GQA, window=128), {}, "window"),
+        (replace(GQA, chunk=200), {}, "a chunk of 200 tokens does not end with one of the blocks"),
+        (replace(GQA, bidirectional=True), {}, "bidirectional"),
         (replace(GQA, soft_cap=30.0), {}, "soft cap"),
         (replace(GQA, cache_dtype=torch.int8), {}, "not torch.int8"),
         (replace(MLA, latent_dim=256), {}, "(256, 64), and must be (512, 64)"),
@@ -124,7 +142,9 @@ def test_every_kernel_of_a_device_shares_one_mask(open_rig):
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
-def test_what_is_not_promised_is_declined_with_the_reason(open_rig, spec, options, reason):
+def test_what_the_operator_does_not_take_is_declined_with_the_reason(
+    open_rig, spec, options, reason
+):
     kind, kernel = (Paged, "attention") if isinstance(spec, hal.Attention) else (Latent, "absorbed")
     scales = {"k_scale": 2**-5, "v_scale": 2**-5} if spec.cache_dtype else {}
     rig = open_rig(layers={"layer": kind(spec, **scales)}, **options)

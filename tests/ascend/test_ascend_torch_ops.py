@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import hal
 from hal.conformance.harness import CATALOGUE, PAD, Row
 from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.layers import Paged
 from hal.plugins import to_device
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.bool}
@@ -24,6 +25,7 @@ for name, scale in ("attention", "k_scale"), ("mla", "latent_scale"):
     spec = replace(LAYERS[name].spec, cache_dtype=torch.int8)
     scales = {scale: 2**-5} | ({"v_scale": 2**-5} if name == "attention" else {})
     LAYERS[f"{name}-int8"] = replace(LAYERS[name], spec=spec, **scales)
+LAYERS["wide"] = Paged(hal.Attention(2, 1, 512))
 
 
 def has_kernel(name, key):
