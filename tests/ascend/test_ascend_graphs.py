@@ -10,6 +10,7 @@ from hal_drivers.ascend.graphs import Lengths
 import hal
 from hal.conformance.cases.graphs import DECODE, VERIFY, Replay
 from hal.conformance.harness import LIMITS, PAD, Row
+from hal.conformance.harness.layers import Paged
 
 NAMES = ["attention", "attention-odd", "mla-odd"]
 
@@ -73,9 +74,32 @@ def test_a_graph_of_the_engines_own_is_refused(open_rig):
         rig.forward(step, work.inputs)
 
 
-def test_state_layers_say_why_they_cannot_be_captured(open_rig):
-    with pytest.raises(hal.HalError, match="torch-scan depend on the rows"):
-        open_rig("attention", "mamba2").runtime.capture(lambda step: None, DECODE)
+def test_a_hybrid_replays_decode_and_verify_with_the_results_of_eager_steps(open_rig):
+    """Both runtimes are also held to float64. Rings fold, and drafts are withdrawn."""
+    names = "attention", "window", "mla", "conv", "mamba2", "linear", "delta", "delta-channel"
+    eager, graphed = (open_rig(*names, num_pages=6, num_slots=4) for _ in range(2))
+    replays = {DECODE: Replay(graphed, DECODE), VERIFY: Replay(graphed, VERIFY)}
+    sequences = {rig: [rig.sequence(past) for past in (21, 6, 0)] for rig in (eager, graphed)}
+
+    def rows(rig, turn):
+        a, b, c = sequences[rig]
+        if turn % 3 == 0:
+            return Row(a, 4, drafts=3), PAD, Row(b, 4, drafts=3), Row(c, 2)
+        if turn % 3 == 1:
+            return Row(b.withdraw(turn % 4), 1), Row(a.withdraw(1), 1)
+        return Row(c, 1), Row(a, 1), Row(b, 1)
+
+    for turn in range(15):
+        bucket, step = DECODE if turn % 3 else VERIFY, rows(graphed, turn)
+        work = graphed.prepare(*step, spare=bucket.tokens - sum(row.new for row in step))
+        replayed = graphed.verify(work, replays[bucket].run(work))
+        torch.testing.assert_close(replayed, eager.run(*rows(eager, turn)), rtol=2**-7, atol=2**-7)
+
+
+def test_attention_that_falls_back_says_why_it_cannot_be_captured(open_rig):
+    rig = open_rig(layers={"capped": Paged(hal.Attention(2, 1, 128, soft_cap=30.0))})
+    with pytest.raises(hal.HalError, match="torch-attention depend on the rows"):
+        rig.runtime.capture(lambda step: None, DECODE)
 
 
 def test_a_lane_that_moves_to_another_stream_waits_for_the_last(open_rig, driver):

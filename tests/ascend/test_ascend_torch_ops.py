@@ -9,13 +9,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hal
-from hal.conformance.harness import CATALOGUE, PAD, Row
+from hal.conformance.cases.graphs import VERIFY, Replay
+from hal.conformance.harness import CATALOGUE, PAD, STATEFUL, Row
 from hal.conformance.harness.catalogue import MODEL_SIZED
 from hal.conformance.harness.layers import Paged
 from hal.plugins import to_device
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.bool}
 DTYPES |= {torch.int64, torch.int32, torch.int8, torch.uint8}
+# Many of CANN's operators, such as its negation, take no int16. These do; the last two are
+# there for the harness and the emulation, which poison and refill a graph's tensors.
+TAKE_INT16 = {"index", "index_add_", "sub", "mul_", "copy_", "fill_"}
 MOST_AXES = 8  # of a tensor that an operator takes
 INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default)
 SLOTS = 13  # and pages
@@ -62,8 +66,10 @@ class Watch(TorchDispatchMode):
             cached = args[0].untyped_storage().data_ptr() == self.caches
             if cached and len(args[0]) == SLOTS:
                 self.faults.add(f"{operator} takes a strided view of a whole cache")
+        takes_int16 = operator.is_view or operator.overloadpacket.__name__ in TAKE_INT16
+        dtypes = DTYPES | {torch.int16} if takes_int16 else DTYPES
         for tensor in tree_leaves((args, kwargs, result)):
-            if isinstance(tensor, torch.Tensor) and tensor.dtype not in DTYPES:
+            if isinstance(tensor, torch.Tensor) and tensor.dtype not in dtypes:
                 self.faults.add(f"{operator} has {tensor.dtype}")
             if isinstance(tensor, torch.Tensor) and tensor.dim() > MOST_AXES:
                 self.faults.add(f"{operator} has {tensor.dim()} axes")
@@ -73,9 +79,11 @@ class Watch(TorchDispatchMode):
 def test_the_watch_sees_each_kind_of_fault():
     with Watch() as watch:
         torch.special.bessel_j0(torch.ones(2)).double().sum().item()
+        torch.ones(2).short().neg()
     assert {
         "aten.special_bessel_j0.default has no kernel",
         "aten.sum.default has torch.float64",
+        "aten.neg.default has torch.int16",
         "a value is read back",
     } <= watch.faults
 
@@ -112,6 +120,24 @@ def test_steps_use_only_what_an_npu_has(open_rig, monkeypatch, name, kernels):
     rig.run(Row(a.withdraw(1), 6), PAD, Row(b, 4, drafts=3), Row(saved, 9), spare=2)
     rig.run(Row(rig.fork(a), 1), Row(b.withdraw(2), 1), bucket=hal.Bucket(4, 4, 1))
     rig.export(a)
+    assert len(watch.seen) > 5
+    assert not watch.faults
+
+
+@pytest.mark.parametrize("name", ["window", "wide", *STATEFUL, "delta-channel"])
+def test_graphs_hold_only_what_an_npu_has(open_rig, monkeypatch, calls, name):
+    """A graph also checks the slots' spans on the device, which a step on a CPU does not."""
+    watch, replay = Watch(), torch.npu.NPUGraph.replay
+
+    def watched(graph):
+        with watch:
+            replay(graph)
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "replay", watched)
+    rig = open_rig(layers={name: LAYERS[name]}, num_pages=SLOTS, num_slots=SLOTS)
+    for part in rig.runtime.caches[name].values():
+        watch.caches = part.untyped_storage().data_ptr()
+    Replay(rig, VERIFY)(Row(rig.sequence(9), 4, drafts=3), PAD, Row(rig.sequence(), 1))
     assert len(watch.seen) > 5
     assert not watch.faults
 
