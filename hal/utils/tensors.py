@@ -64,7 +64,7 @@ def store_where(target: Tensor, indices: Tensor, values: Tensor, chosen: Tensor)
     which cannot undo a write of another entry's, or of another stream's.
     """
     target, values = as_integers(target), as_integers(values)
-    change = target[indices].neg_().add_(values).mul_(chosen.view(-1, *[1] * (target.dim() - 1)))
+    change = (values - target[indices]).mul_(chosen.view(-1, *[1] * (target.dim() - 1)))
     target.index_add_(0, indices, change)
 
 
