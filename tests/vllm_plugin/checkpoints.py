@@ -83,7 +83,9 @@ def saved(tmp_path_factory, name):
     if name == "bailing":
         return bailing.saved(tmp_path_factory.getbasetemp() / name, CONTEXT)
     variant = f"{name}-vllm"
-    config = {**CONFIGS.get(name, {}), **CHANGES[name], "max_position_embeddings": CONTEXT}
+    # Changes that state a vocabulary are a whole configuration.
+    base = {} if "vocab_size" in CHANGES[name] else CONFIGS[name]
+    config = {**base, **CHANGES[name], "max_position_embeddings": CONTEXT}
     with patch.dict(CONFIGS, {variant: config}), _transformers_own_configs():
         return tiny_models.saved(tmp_path_factory, variant)
 
