@@ -10,6 +10,7 @@ from hal.bench.workloads import Workload
 
 STATE_BOUND = 5e-3
 ATTENTION_BOUND = 1e-2  # probabilities, and MLA's absorbed queries, are rounded to bfloat16 too
+PEER_BOUND = 2e-2  # loose: it shows that a peer's time is for the same work
 
 
 @dataclass(frozen=True)

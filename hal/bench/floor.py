@@ -51,9 +51,11 @@ def cost(w: Workload) -> tuple[float, int]:
     if w.layer == "lightning":
         state = h * s["dim"] ** 2
         return 4 * t * state, 8 * t * h * s["dim"] + 8 * rows * state
-    if w.layer == "delta":
+    if w.layer in ("delta", "kda"):
         state = h * s["dim"] ** 2
-        token = 4 * (h + s["key_heads"]) * s["dim"] + 6 * h  # g is float32
+        # A head's gate is float32. A channel's counts as bfloat16, which is how the peers read it.
+        gates = 4 if w.layer == "delta" else 2 * s["dim"]
+        token = 4 * (h + s["key_heads"]) * s["dim"] + h * (gates + 2)
         return 6 * t * state, t * token + 8 * rows * state
 
     keys = sum(w.keys)

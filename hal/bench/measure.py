@@ -64,10 +64,12 @@ def measure(
 def measure_column(driver: hal.Driver, w: Workload, column: str) -> Measurement:
     if column in COLUMNS:
         return measure(w, driver, kernels=COLUMNS[column])
-    # A peer's replays are all alike, but the same statistic keeps the columns comparable.
-    window = ring_cells(w, mixer_for(w, Draw(driver.device)), driver) if w.recurrent else 1
-    trial = timer.Trial(PEERS[w.family][column].setup(w, Draw(driver.device)))
-    return Measurement(timer.microseconds(trial, driver.device, window), window)
+    peer = PEERS[w.family][column].contender(w, Draw(driver.device))
+    window = peer.window or 1
+    if w.recurrent and not peer.window:  # its replays are alike, but the statistic stays the same
+        window = ring_cells(w, mixer_for(w, Draw(driver.device)), driver)
+    time = timer.microseconds(peer.trial, driver.device, window)
+    return Measurement(time, window, peer.check() if peer.check else None)
 
 
 def compile_column(driver: hal.Driver, w: Workload, column: str) -> None:
@@ -75,7 +77,7 @@ def compile_column(driver: hal.Driver, w: Workload, column: str) -> None:
     if column in COLUMNS:
         _subject(w, driver, COLUMNS[column])  # opening compiles
     else:
-        PEERS[w.family][column].setup(w, Draw(driver.device))()
+        PEERS[w.family][column].contender(w, Draw(driver.device)).trial.once()
     torch.get_device_module(driver.device).synchronize(driver.device)
 
 

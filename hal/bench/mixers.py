@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -105,6 +106,7 @@ class Lightning(Mixer):
 
 class Delta(Mixer):
     spec: hal.GatedDelta
+    lowest_gate = -0.1
 
     def __init__(self, w: Workload, draw: Draw, state_dtype: torch.dtype = torch.float32) -> None:
         super().__init__(draw)
@@ -119,7 +121,7 @@ class Delta(Mixer):
     def redraw(self) -> None:
         super().redraw()
         *_, g, beta = self.tokens
-        g.uniform_(-0.1, 0, generator=self.draw.generator)
+        g.uniform_(self.lowest_gate, 0, generator=self.draw.generator)
         beta.sigmoid_()
 
     def sample_tokens(self, span: slice) -> list[Tensor]:
@@ -133,6 +135,17 @@ class Delta(Mixer):
     def reference(self, tokens: list[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
         v, q, k, g, beta = tokens
         return self.spec.reference(q, k, v, g, beta, state=state)
+
+
+class Kda(Delta):
+    """The delta rule with a gate for each channel, uniform from `lowest_gate` to 0."""
+
+    lowest_gate = -5.0  # the least that FlashKDA takes
+
+    def __init__(self, w: Workload, draw: Draw, state_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(w, draw, state_dtype)
+        self.spec = replace(self.spec, per_channel=True)
+        self.tokens[3] = draw.uniform(*self.tokens[0].shape) * self.lowest_gate
 
 
 class Conv(Mixer):
@@ -168,6 +181,7 @@ _MIXERS: dict[str, Callable[[Workload, Draw], Mixer]] = {
     "mamba2": Mamba2,
     "lightning": Lightning,
     "delta": Delta,
+    "kda": Kda,
     "conv": Conv,
 }
 

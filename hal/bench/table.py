@@ -55,7 +55,8 @@ def _cell(row: Row, column: str) -> str:
 
 def _errors(row: Row) -> list[str]:
     """The worst over hal's columns."""
-    checks = [c.check for c in row.cells.values() if isinstance(c, Measurement) and c.check]
+    ours = (row.cells.get(column) for column in COLUMNS)
+    checks = [cell.check for cell in ours if isinstance(cell, Measurement) and cell.check]
     found = ([c.errors[name] for c in checks if name in c.errors] for name in ("output", "state"))
     return [f"{max(errors):.1e}" if errors else "" for errors in found]
 

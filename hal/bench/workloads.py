@@ -30,7 +30,7 @@ class Workload:
 
     @property
     def recurrent(self) -> bool:
-        return self.layer in ("mamba2", "lightning", "delta", "conv")
+        return self.layer in ("mamba2", "lightning", "delta", "kda", "conv")
 
     @property
     def keys(self) -> tuple[int, ...]:
@@ -68,6 +68,7 @@ def _load(
 NEMOTRON = {"heads": 128, "dim": 64, "state": 128, "groups": 8}
 MINIMAX = {"heads": 64, "dim": 128}
 QWEN_NEXT = {"heads": 32, "key_heads": 16, "dim": 128}
+KIMI = {"heads": 32, "key_heads": 32, "dim": 128}
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "page": 16}
 PREFILLS = {"1x8192": (8192,), "8x2048": (2048,) * 8, "64-ragged": _spread(64, 16, 496)}
 
@@ -83,6 +84,7 @@ WORKLOADS = [
     *(_load("delta-prefill", name, new, 100, **QWEN_NEXT) for name, new in PREFILLS.items()),
     *(_load("delta-decode", f"b{b}", (1,) * b, 100, **QWEN_NEXT) for b in (64, 256)),
     _load("delta-verify", "b64x4", (4,) * 64, 100, **QWEN_NEXT),
+    _load("kda-prefill", "8x2048", PREFILLS["8x2048"], 100, **KIMI),
     _load("mla-prefill", "4x4096", (4096,) * 4, 0, heads=16, qk=192, v=128),
     _load("mla-prefill", "4x4096-d256", (4096,) * 4, 0, heads=8, qk=256, v=256),
     _load("mla-context", "4x512-on-8192", (512,) * 4, 8192, heads=16, qk=192, v=128),

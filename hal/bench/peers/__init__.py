@@ -5,21 +5,28 @@ from dataclasses import dataclass
 from functools import partial
 
 from hal.bench.draw import Draw
-from hal.bench.peers import attention, delta, state
+from hal.bench.peers import attention, delta, rings, state
+from hal.bench.peers.slots import Contender
+from hal.bench.timer import Trial
 from hal.bench.workloads import Workload
 
 
 @dataclass(frozen=True)
 class Peer:
     package: str
-    setup: Callable[[Workload, Draw], state.Call]
+    setup: Callable[[Workload, Draw], state.Call | Contender]
     compiles: bool = True  # at first use
+
+    def contender(self, w: Workload, draw: Draw) -> Contender:
+        found = self.setup(w, draw)
+        return found if isinstance(found, Contender) else Contender(Trial(found))
 
 
 _CONV = {"vllm": Peer("vllm", state.vllm_conv)}
 _RECURRENT = {
     "vllm": Peer("vllm", delta.vllm_gating),
     "vllm-recurrent": Peer("vllm", delta.vllm_recurrent),
+    "vllm-ring": Peer("vllm", rings.vllm_delta),
 }
 _EXPANDED = {
     "fa3": Peer("vllm", attention.fa3_expanded, compiles=False),
@@ -40,10 +47,13 @@ PEERS: dict[str, dict[str, Peer]] = {
     },
     "mamba2-decode": {
         "vllm": Peer("vllm", state.vllm_update),
-        "vllm-replay": Peer("vllm", state.vllm_replay),
+        "vllm-ring": Peer("vllm", rings.vllm_mamba2),
         "flashinfer": Peer("flashinfer", state.flashinfer_update),
     },
-    "mamba2-verify": {"vllm": Peer("vllm", state.vllm_verify)},
+    "mamba2-verify": {
+        "vllm": Peer("vllm", state.vllm_update),
+        "vllm-ring": Peer("vllm", rings.vllm_mamba2),
+    },
     "conv-prefill": _CONV,
     "conv-decode": _CONV,
     "lightning-prefill": {
@@ -52,9 +62,19 @@ PEERS: dict[str, dict[str, Peer]] = {
         "fla-fused": Peer("fla", partial(state.fla_lightning, function="fused_chunk_simple_gla")),
     },
     "lightning-decode": {"vllm": Peer("vllm", state.vllm_lightning)},
-    "delta-prefill": {"fla": Peer("fla", delta.fla_chunk)},
+    "delta-prefill": {
+        "fla": Peer("fla", delta.fla_chunk),
+        "flashinfer-whole": Peer("flashinfer", delta.flashinfer_chunk),
+        "flashinfer-bare": Peer("flashinfer", partial(delta.flashinfer_chunk, bare=True)),
+    },
     "delta-decode": {"vllm-packed": Peer("vllm", delta.vllm_packed)} | _RECURRENT,
-    "delta-verify": _RECURRENT,
+    "delta-verify": _RECURRENT
+    | {"vllm-ring-tiles": Peer("vllm", partial(rings.vllm_delta, tiles=True))},
+    "kda-prefill": {
+        "fla": Peer("fla", delta.fla_kda),
+        "flashkda-whole": Peer("vllm", delta.flashkda),
+        "flashkda-bare": Peer("vllm", partial(delta.flashkda, bare=True)),
+    },
     "mla-prefill": _EXPANDED,
     "mla-context": _EXPANDED,
     "mla-decode": {

@@ -1,7 +1,7 @@
 """The peers' state kernels, each called as its engine calls it.
 
-A function sets one peer up and returns the call to time. A prefill includes reading the states
-from their slots and writing them back.
+A function sets one peer up to be timed and checked. A prefill includes reading the states from
+their slots and writing them back.
 """
 
 from collections.abc import Callable
@@ -15,17 +15,19 @@ from torch import Tensor
 
 from hal.bench.draw import Draw
 from hal.bench.mixers import Conv, Lightning, Mamba2
+from hal.bench.peers.slots import ACCEPTED, Contender, Slots
 from hal.bench.workloads import Workload
 
 Call = Callable[[], object]
 MAMBA_OPS = "vllm.model_executor.layers.mamba.ops"
 
 
-def vllm_chunk_scan(w: Workload, draw: Draw, chunk: int) -> Call:
+def vllm_chunk_scan(w: Workload, draw: Draw, chunk: int) -> Contender:
     scan = import_module(f"{MAMBA_OPS}.ssd_combined").mamba_chunk_scan_combined_varlen
     m = Mamba2(w, draw)
     x, dt, B, C = m.tokens
-    pool, slots = m.states(len(w.new) + 1), draw.shuffled(len(w.new)).long()
+    rows = Slots(w, m)
+    pool, slots = rows.pool, rows.slots.long()
     out = torch.empty_like(x)
     pieces = [(row, min(chunk, n - i)) for row, n in enumerate(w.new) for i in range(0, n, chunk)]
     plan = (
@@ -36,124 +38,127 @@ def vllm_chunk_scan(w: Workload, draw: Draw, chunk: int) -> Call:
     )
     named = {"D": m.D, "dt_bias": m.bias, "dt_softplus": True, "state_dtype": torch.float32}
 
-    def call() -> None:
+    def call() -> Tensor:
         pool[slots] = scan(x, dt, m.A, B, C, chunk, *plan, out, initial_states=pool[slots], **named)
+        return out
 
-    return call
+    return rows.repeating(call)
 
 
-def _update_arguments(
-    w: Workload, draw: Draw, slots_per_row: int = 1
-) -> tuple[tuple[Tensor, ...], dict[str, Any]]:
-    m = Mamba2(w, draw)
+def update_arguments(rows: Slots, m: Mamba2) -> dict[str, Any]:
+    """Those that every `selective_state_update` takes."""
     x, dt, B, C = m.tokens
-    slots = len(w.new) * slots_per_row
 
-    def per_head(tensor: Tensor) -> Tensor:
-        return tensor[..., None].expand(*tensor.shape, w.shape["dim"])
+    def per_value(tensor: Tensor) -> Tensor:
+        return tensor[..., None].expand(*tensor.shape, m.spec.head_dim)
 
-    A = m.A[:, None, None].expand(m.state_shape)
-    named = {
-        "D": per_head(m.D),
-        "dt_bias": per_head(m.bias),
+    return {
+        "state": rows.pool,
+        "x": x,
+        "dt": per_value(dt),
+        "A": m.A[:, None, None].expand(m.state_shape),
+        "B": B,
+        "C": C,
+        "D": per_value(m.D),
+        "dt_bias": per_value(m.bias),
         "dt_softplus": True,
         "out": torch.empty_like(x),
-        "state_batch_indices": draw.shuffled(slots),
+        "state_batch_indices": rows.slots,
     }
-    return (m.states(slots + 1), x, per_head(dt), A, B, C), named
 
 
-def vllm_update(w: Workload, draw: Draw) -> Call:
+def _updating(rows: Slots, update: Callable[..., object], named: dict[str, Any]) -> Contender:
+    def call() -> Any:
+        update(**named)
+        return named["out"]
+
+    return rows.repeating(call)
+
+
+def vllm_update(w: Workload, draw: Draw) -> Contender:
     update = import_module(f"{MAMBA_OPS}.mamba_ssm").selective_state_update
-    args, named = _update_arguments(w, draw)
-    return lambda: update(*args, **named)
+    m = Mamba2(w, draw)
+    rows = Slots(w, m, per_row=w.new[0])
+    named = update_arguments(rows, m)
+    if w.phase == "verify":
+        table = rows.slots.view(len(w.new), -1)
+        named |= {
+            "state_batch_indices": table,
+            "dst_state_batch_indices": table,
+            "num_accepted_tokens": draw.ints([ACCEPTED] * len(w.new)),
+            "cu_seqlens": draw.starts(w.new),
+        }
+    return _updating(rows, update, named)
 
 
-def vllm_replay(w: Workload, draw: Draw) -> Call:
-    name = "selective_state_update_replayssm_output_only"
-    update = getattr(import_module(f"{MAMBA_OPS}.{name}"), name)
-    args, named = _update_arguments(w, draw)
-    h, p, n, g = (w.shape[key] for key in ("heads", "dim", "state", "groups"))
-    rows, period = len(w.new), 16
-    position = draw.ints(row % period for row in range(rows))  # the steady mix of ring positions
-    named |= {
-        "x_cache": draw.normal(rows + 1, h, period, p),
-        "B_cache": draw.normal(rows + 1, g, period, n),
-        "dt_cache": draw.uniform(rows + 1, h, period) / 50,
-        "bc_pre": draw.normal(rows, g, period, dtype=torch.float32),
-        "write_pos": position,
-        "is_flush": position == period - 1,
-    }
-    return lambda: update(*args, **named)
-
-
-def flashinfer_update(w: Workload, draw: Draw) -> Call:
+def flashinfer_update(w: Workload, draw: Draw) -> Contender:
     update = import_module("flashinfer.mamba").selective_state_update
-    args, named = _update_arguments(w, draw)
-    for key in ("D", "dt_bias"):  # it wants them in dt's dtype
-        named[key] = named[key][:, 0].to(torch.bfloat16)[:, None].expand_as(named[key])
-    return lambda: update(*args, **named)
+    m = Mamba2(w, draw)
+    m.D, m.bias = m.D.bfloat16(), m.bias.bfloat16()  # it wants them in dt's dtype
+    rows = Slots(w, m)
+    return _updating(rows, update, update_arguments(rows, m))
 
 
-def vllm_verify(w: Workload, draw: Draw) -> Call:
-    update = import_module(f"{MAMBA_OPS}.mamba_ssm").selective_state_update
-    args, named = _update_arguments(w, draw, slots_per_row=w.new[0])
-    table = named["state_batch_indices"].view(len(w.new), -1)
-    named |= {
-        "state_batch_indices": table,
-        "dst_state_batch_indices": table,
-        "num_accepted_tokens": draw.ints([2] * len(w.new)),
-        "cu_seqlens": draw.starts(w.new),
-    }
-    return lambda: update(*args, **named)
-
-
-def vllm_conv(w: Workload, draw: Draw) -> Call:
+def vllm_conv(w: Workload, draw: Draw) -> Contender:
     ops = import_module(f"{MAMBA_OPS}.causal_conv1d")
-    m, rows = Conv(w, draw), len(w.new)
-    x, pool, slots = m.tokens[0], m.states(rows + 1).mT, draw.shuffled(rows)
+    m = Conv(w, draw)
+    rows = Slots(w, m)
+    x, pool, slots = m.tokens[0], rows.pool.mT, rows.slots
     if w.phase == "decode":
-        return lambda: ops.causal_conv1d_update(x, pool, m.weight, m.bias, "silu", slots)
+        return rows.repeating(
+            lambda: ops.causal_conv1d_update(x, pool, m.weight, m.bias, "silu", slots)
+        )
     tiles = [(row, i) for row, n in enumerate(w.new) for i in range(-(-n // 8))]
     owner, offset = draw.ints(row for row, _ in tiles), draw.ints(i for _, i in tiles)
     pointers = {"batch_ptr": owner, "token_chunk_offset_ptr": offset}
     table = dict(tot=len(tiles), mlist=owner, mlist_len=len(tiles), offsetlist=offset, **pointers)
     plan = SimpleNamespace(nums_dict={8: table}, **pointers)
-    rest = draw.starts(w.new), slots, torch.ones(rows, dtype=torch.bool, device=draw.device)
-    return lambda: ops.causal_conv1d_fn(x.T, m.weight, m.bias, pool, *rest, metadata=plan)
+    rest = draw.starts(w.new), slots, torch.ones_like(slots, dtype=torch.bool)
+    return rows.repeating(
+        lambda: ops.causal_conv1d_fn(x.T, m.weight, m.bias, pool, *rest, metadata=plan).T
+    )
 
 
-def vllm_lightning(w: Workload, draw: Draw) -> Call:
+def vllm_lightning(w: Workload, draw: Draw) -> Contender:
     ops = import_module("vllm.model_executor.layers.lightning_attn")
     m = Lightning(w, draw)
-    pool, slots = m.states(len(w.new) + 1), draw.shuffled(len(w.new)).long()
+    rows = Slots(w, m)
+    pool, slots = rows.pool, rows.slots.long()
     if w.phase == "decode":
-        rows = [x[:, :, None] for x in m.tokens]
-        return lambda: ops.linear_decode_forward_triton(*rows, pool, m.slopes, slots)
+        single = [x[:, :, None] for x in m.tokens]
+        return rows.repeating(
+            lambda: ops.linear_decode_forward_triton(*single, pool, m.slopes, slots)
+        )
     spans = list(zip(slots.tolist(), accumulate(w.new), w.new, strict=True))
     wide = [x.float() for x in m.tokens]  # this kernel takes float32, a sequence at a time
 
-    def call() -> None:
+    def call() -> list[Tensor]:
+        outs = []
         for slot, end, n in spans:
             row = [x[None, end - n : end].transpose(1, 2) for x in wide]
-            _, states = ops.lightning_attention(*row, m.slopes, kv_history=pool[slot][None])
+            out, states = ops.lightning_attention(*row, m.slopes, kv_history=pool[slot][None])
             pool[slot] = states[0, :, -1]
+            outs.append(out[0].transpose(0, 1))
+        return outs
 
-    return call
+    return rows.repeating(call)
 
 
-def fla_lightning(w: Workload, draw: Draw, function: str) -> Call:
+def fla_lightning(w: Workload, draw: Draw, function: str) -> Contender:
     op = getattr(import_module("fla.ops.simple_gla"), function)
     m = Lightning(w, draw)
     q, k, v = (x[None] for x in m.tokens)
-    pool, slots = m.states(len(w.new) + 1), draw.shuffled(len(w.new)).long()
+    rows = Slots(w, m)
+    pool, slots = rows.pool, rows.slots.long()
     named = {
         "g_gamma": -m.slopes,
+        "scale": m.spec.scan.scale,
         "output_final_state": True,
         "cu_seqlens": draw.starts(w.new).long(),
     }
 
-    def call() -> None:
-        _, pool[slots] = op(q, k, v, initial_state=pool[slots], **named)
+    def call() -> Any:
+        out, pool[slots] = op(q, k, v, initial_state=pool[slots], **named)
+        return out
 
-    return call
+    return rows.repeating(call)
