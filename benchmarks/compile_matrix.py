@@ -51,7 +51,7 @@ def models(machine: Machine) -> Iterator[Case]:
     yield hal.CausalConv(10240, 4), BF16, 3
     yield hal.Mamba2(2, 64, 128, 1), BF16, 3
     yield hal.LinearAttention(2, 128, 128), BF16, 3
-    yield hal.GatedDelta(2, 1, 128, 128), BF16, 3
+    yield hal.GatedDelta(1, 1, 128, 128), BF16, 3  # so few heads that long rows are cut
 
 
 def grid(machine: Machine) -> Iterator[Case]:
@@ -74,7 +74,7 @@ def grid(machine: Machine) -> Iterator[Case]:
         yield hal.Mamba2(2, 128, keys, 1), dtype, drafts
         yield hal.LinearAttention(1, keys, 128), dtype, drafts
         for per_channel in (False, True) if keys > 64 else ():
-            yield hal.GatedDelta(2, 1, keys, 128, per_channel), dtype, drafts
+            yield hal.GatedDelta(1, 1, keys, 128, per_channel), dtype, drafts
 
 
 def jobs_for(target: str, cases: Any) -> dict[str, Job]:
@@ -98,7 +98,10 @@ def jobs_for(target: str, cases: Any) -> dict[str, Job]:
     with patch.object(program, "_load", note):
         for spec, dtype, drafts in cases(machine):
             limits = hal.Limits(1, 512, 1024, drafts)
-            driver.open({"layer": spec}, limits, dtype=dtype, num_pages=1, num_slots=1)
+            sizes: dict[str, Any] = {"dtype": dtype, "num_pages": 1, "num_slots": 1}
+            driver.open({"layer": spec}, limits, **sizes)
+            if isinstance(spec, hal.GatedDelta):  # also the kernel behind Hopper's own
+                driver.open({"layer": spec}, limits, kernels=["!*-hopper"], **sizes)
     return found
 
 

@@ -5,7 +5,9 @@ token j through token i, and d_i the decay from the chunk's start, the u of a ch
 
     u_i + β_i·r_i²·Σ_{j < i} (d_ij·k_i·k_j)·u_j = β_i·r_i·(v_i - r_i·d_i·k_i·S)
 
-No exponent is ever positive, or a difference of sums.
+No exponent is ever positive, or a difference of sums. With β near 2 and no decay the state never
+forgets an error, and where keys repeat, each token makes the same one. Thousands of float32's then
+add up to more than a float16 or float32 model allows, so those compute in float64.
 """
 
 from typing import NamedTuple
@@ -23,10 +25,11 @@ from .rows import Chunk, Groups
 
 LONG_CHUNK = 32  # tokens
 LEAST_DECAY = -200.0  # its exponential is 0
+WITH_FLOAT64 = "cpu", "cuda"  # types of device
 
 
 class Writes(NamedTuple):
-    """What a run of tokens does to the state, in float32."""
+    """What a run of tokens does to the state."""
 
     k: Tensor  # [rows, H, n, K]
     u: Tensor  # [rows, H, n, V]
@@ -57,6 +60,8 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
         self.chunk = LONG_CHUNK if setup.role == "long" else setup.limits.short
+        exact = setup.dtype != torch.bfloat16 and self.device.type in WITH_FLOAT64
+        self._real = torch.float64 if exact else torch.float32
         self._levels = []
         j = torch.arange(self.chunk)
         i = j[:, None]
@@ -64,14 +69,14 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
             half, other = i >> level, j >> level
             late = half % 2 == 1
             between = (half == other) & torch.where(late, j <= i, j > i)
-            found = late & (other == half - 1), between.float()
+            found = late & (other == half - 1), between.to(self._real)
             self._levels.append(Level(*(x.to(self.device) for x in found)))
 
     @without_autocast
     def run(self, plan: Groups, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
         uses_ring = self.uses_ring(plan, cache)
         for group in plan.of(call):
-            state = cache["state"][group.sources].float()
+            state = cache["state"][group.sources].to(self._real)
             checkpoint = state.masked_fill_(group.past.view(-1, 1, 1, 1) == 0, 0)
             if "position" in cache:
                 positions, held = ring_window(group, cache)
@@ -93,14 +98,14 @@ class TorchDelta(TorchRing[hal.GatedDelta]):
             if uses_ring:
                 new = {
                     "ring_keys": (2, call.k[group.chunks[0].tokens]),
-                    "ring_values": (2, writes.u.transpose(1, 2)),
-                    "ring_decays": (2, writes.g.transpose(1, 2)),
+                    "ring_values": (2, writes.u.transpose(1, 2).float()),
+                    "ring_decays": (2, writes.g.transpose(1, 2).float()),
                 }
                 self.store_ring(group, cache, new)
 
     def _by_head(self, x: Tensor) -> Tensor:
         """[rows, n, heads or key heads, ...] as [rows, H, n, width]"""
-        x = x.float().reshape(*x.shape[:3], -1).transpose(1, 2)
+        x = x.to(self._real).reshape(*x.shape[:3], -1).transpose(1, 2)
         return x[:, :, None].expand(-1, -1, self.spec.heads // x.shape[1], -1, -1).flatten(1, 2)
 
     def _emit(self, call: DeltaCall, chunk: Chunk, state: Tensor) -> Writes:

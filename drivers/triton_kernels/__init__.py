@@ -10,6 +10,7 @@ from .attention.pages import TritonGather, TritonWrite
 from .common.program import settle_hashes
 from .conv.host import TritonConv
 from .delta.decode import TritonDeltaDecode
+from .delta.hopper.host import HopperDeltaPrefill
 from .delta.prefill import TritonDeltaPrefill
 from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
@@ -24,6 +25,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonConv,
     TritonScanPrefill,
     TritonScanDecode,
+    HopperDeltaPrefill,
     TritonDeltaPrefill,
     TritonDeltaDecode,
 )

@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+from hal_drivers.triton_kernels.common.matrix_addresses import unaddressed
+from hal_drivers.triton_kernels.common.program import RELEASE
+from hal_drivers.triton_kernels.delta.hopper.host import GLUON_RELEASE
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = """attend_shares attend_tiles combine conv_decode conv_prefill delta_decode
+KERNELS = """attend_shares attend_tiles combine conv_decode conv_prefill delta_chain delta_decode
 delta_prefill delta_prepare delta_verify gather merge prepare
 prepare_conv scan_decode scan_prefill summarise write"""
 
@@ -13,4 +16,14 @@ prepare_conv scan_decode scan_prefill summarise write"""
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_model_sized_kernels_compile_and_fit(python, target):
     *lines, _ = python(SCRIPT, "--models", "--target", target, TRITON_INTERPRET=None).splitlines()
-    assert sorted({line.split()[7] for line in lines}) == KERNELS.split()
+    expected = set(KERNELS.split())
+    if target == "sm_90" and RELEASE == GLUON_RELEASE:
+        expected.add("delta_prefill_hopper")
+    assert {line.split()[7] for line in lines} == expected
+
+
+def test_an_address_from_one_arm_of_a_branch_is_found():
+    address = "UIADD3.X UR19, URZ, -0x7fffffe0, URZ, UP1, !UPT"
+    branch, use = "@P3 BRA 0x20", ["UMOV UR15, UR19", "HGMMA.64x64x16 R24, R124, gdesc[UR12], R24"]
+    assert unaddressed([address, branch, *use, "EXIT"]) == []
+    assert unaddressed([branch, address, *use, "EXIT"]) == [3]

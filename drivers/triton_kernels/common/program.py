@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from dataclasses import is_dataclass, replace
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ from hal.plugins import QUANTISED, SPAN, Cache, Kernel, Scale, Setup
 
 from ...machine import Machine, machine_of
 from .arguments import Checks, HeadFloats, RowTable, Scalar, Vector
+from .matrix_addresses import disassembled, unaddressed
 
 S = TypeVar("S", bound=hal.Spec)
 T = TypeVar("T")
@@ -180,7 +182,9 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
     if getattr(constants, "follows", False):  # it starts early, and waits for the kernel before
         options["launch_pdl"] = True
     compiled = triton.compile(
-        ASTSource(kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints),
+        _source_type(kernel)(
+            kernel, signature | {"S": "constexpr"}, {"S": _folded(constants)}, hints
+        ),
         target=GPUTarget("cuda", int(name[3:]), 32)
         if machine.nvidia
         else GPUTarget("hip", name, 64),
@@ -196,6 +200,11 @@ def build(machine: Machine, kernel: Any, types: tuple[Signature, ...], constants
             f"{kernel.__name__} needs {columns} columns of tensor memory for {constants}, and "
             f"{name} has {TENSOR_COLUMNS}"
         )
+    if kernel.is_gluon() and unaddressed(disassembled(compiled.asm["cubin"])):
+        raise hal.HalError(
+            f"ptxas miscompiled {kernel.__name__} for {constants}: a matrix instruction has no "
+            "address. Set HAL_KERNELS='!*-hopper', and the portable kernel takes its place"
+        )
     return compiled
 
 
@@ -206,6 +215,12 @@ def settle_hashes(package: str) -> None:
         for value in list(vars(sys.modules[name]).values()):
             if isinstance(value, triton.JITFunction):
                 hash(value)
+
+
+def _source_type(kernel: Any) -> Any:
+    if not kernel.is_gluon():
+        return ASTSource
+    return import_module("triton.experimental.gluon._runtime").GluonASTSource
 
 
 def _folded(constants: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Tile sizes of the delta rule's prefill, by architecture and shape."""
+"""Tile sizes of the delta rule's portable prefill, by architecture and shape."""
 
 from typing import NamedTuple
 
@@ -7,20 +7,17 @@ import torch
 from hal import GatedDelta
 
 from ...machine import Machine
-from ..common.tiles import PrefillTiles, has_matrix_unit
+from ..common.tiles import PrefillTiles
 
 
 def delta_prefill(machine: Machine, spec: GatedDelta, dtype: torch.dtype) -> PrefillTiles:
     keys = spec.key_dim
-    if not has_matrix_unit(machine, dtype):
-        return PrefillTiles(32, 16, 4, 1)
-    if dtype == torch.float16:
-        return PrefillTiles(64 if keys <= 128 else 32, 16, 4, 2)
-    stages = 3 if machine.nvidia else 2
+    if dtype != torch.bfloat16:
+        return PrefillTiles(32 if keys <= 128 else 16, 16, 4, 1)
     if keys > 128:
-        return PrefillTiles(64, 16, 4, stages)
+        return PrefillTiles(32, 16, 4, 2 if machine.nvidia else 1)
     copied = machine.architecture == "sm_90" and keys % 8 == 0 and spec.value_dim % 8 == 0
-    return PrefillTiles(64, 32, 4, stages, copied)
+    return PrefillTiles(64, 16 if spec.per_channel else 32, 4, 3 if machine.nvidia else 2, copied)
 
 
 class PrepareTiles(NamedTuple):

@@ -1,0 +1,79 @@
+"""Finds Hopper matrix instructions whose operand in shared memory has no proper address.
+
+ptxas 12.8 has computed such an address in one arm of a branch, and used it in both. The upper word
+of an address says how its operand is laid out, and is a constant. So this follows constants through
+the uniform registers, and reports each instruction that some path reaches without one.
+"""
+
+import os
+import re
+import subprocess
+import tempfile
+
+import triton
+
+Constants = dict[int, int]  # by uniform register
+INSTRUCTION_BYTES = 16
+
+
+def disassembled(cubin: bytes) -> list[str]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        tools = triton.knobs.nvidia
+        command = [tools.cuobjdump.path, "-sass", file.name]
+        environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
+        text = subprocess.check_output(command, text=True, env=environment)
+    return re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", text, re.MULTILINE)
+
+
+def _value(operand: str, known: Constants, word: int = 0) -> int | None:
+    if operand == "URZ":
+        return 0
+    if re.fullmatch(r"-?0x[0-9a-f]+", operand):
+        return int(operand, 16) >> 32 * word
+    if operand.startswith("-") and word:  # the lower word borrows
+        value = _value(operand[1:], known, word)
+        return None if value is None else ~value
+    return known.get(int(operand[2:]) + word) if re.fullmatch(r"UR\d+", operand) else None
+
+
+def _after(instruction: str, known: Constants) -> Constants:
+    """A carry out of an address's lower word is taken to be 0."""
+    found = re.match(r"(@\S+ )?(\S+) (?:U?P\w, )?UR(\d+), (.*)", instruction)
+    if not found:
+        return known
+    condition, name, target = found[1], found[2], int(found[3])
+    sources = [x for x in found[4].split(", ") if not re.fullmatch(r"!?UP\w", x)]
+    wide = ".64" in name or ".WIDE" in name
+    result = {r: x for r, x in known.items() if not target <= r <= target + wide}
+    terms = [_value(source, known, word=wide) for source in sources]
+    if name in ("UMOV", "UIADD3.X", "UIADD3.64") and not condition and None not in terms:
+        result[target + wide] = sum(filter(None, terms)) % 2**32
+    return result
+
+
+def _successors(code: list[str], at: int) -> list[int]:
+    jump = re.search(r"\bBRA\S* (.*?)0x([0-9a-f]+)$", code[at])
+    ends = re.match(r"(BRX|EXIT|RET)\b", code[at]) or (jump and not jump[1] and code[at][0] != "@")
+    following = [] if ends or at + 1 == len(code) else [at + 1]
+    return following + ([int(jump[2], 16) // INSTRUCTION_BYTES] if jump else [])
+
+
+def unaddressed(code: list[str]) -> list[int]:
+    """The numbers of those instructions."""
+    before: dict[int, Constants] = {}
+    for entry in range(len(code)):  # a partition of the warps is entered through a table
+        pending = [] if entry in before else [entry]
+        before.setdefault(entry, {})
+        while pending:
+            at = pending.pop()
+            known = _after(code[at], before[at])
+            for successor in _successors(code, at):
+                old = before.get(successor)
+                new = known if old is None else dict(old.items() & known.items())
+                if new != old:
+                    before[successor] = new
+                    pending.append(successor)
+    uses = ((at, re.search(r"GMMA.*gdesc\[UR(\d+)\]", line)) for at, line in enumerate(code))
+    return [at for at, use in uses if use and not before[at].get(int(use[1]) + 3)]

@@ -1,0 +1,1 @@
+"""The delta rule's prefill as one Gluon kernel for Hopper."""

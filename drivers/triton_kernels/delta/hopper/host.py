@@ -1,0 +1,119 @@
+"""Launching the Hopper kernel. Importing this module does not load Gluon."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
+
+from ....machine import machine_of
+from ...common.program import INTERPRETED, RELEASE, cdiv, checks_of, view
+from ...common.ring import layout_of
+from ..prefill import Launch, Plan, Scan, SegmentedPrefill
+from ..prefill_segments import WHOLE
+
+GLUON_RELEASE = 3, 6  # its interface changes with every release, and only this one has been run
+HEAD_SIZE = 128
+START_COST = 200  # of a program: the tokens that it could have run in the time it takes to start
+SHORT_ROW = 512  # tokens; on rows of 2,048, a program for each head was the faster
+
+
+class Tiles(NamedTuple):
+    value_block: int
+    chunk: int
+    carriers: int
+    solvers: int
+    slots: int
+    carrier_registers: int
+    solver_registers: int
+    other_registers: int = 40
+
+
+WHOLE_HEADS = Tiles(128, 32, 2, 1, 2, carrier_registers=176, solver_registers=120)
+HALF_HEADS = Tiles(64, 32, 1, 2, 3, carrier_registers=200, solver_registers=136)
+PER_CHANNEL = Tiles(
+    128, 16, 2, 1, 2, carrier_registers=144, solver_registers=168, other_registers=56
+)
+
+
+class HopperDeltaPrefill(SegmentedPrefill):
+    name = "triton-delta-prefill-hopper"
+
+    @classmethod
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        if INTERPRETED:
+            return "Triton's interpreter does not run Gluon"
+        if machine_of(setup.driver).architecture != "sm_90":
+            return "it is written for sm_90"
+        if RELEASE != GLUON_RELEASE:
+            return "it is written for the Gluon of Triton {}.{}".format(*GLUON_RELEASE)
+        sizes = setup.spec.key_dim, setup.spec.value_dim
+        if setup.dtype != torch.bfloat16 or sizes != (HEAD_SIZE, HEAD_SIZE):
+            return f"it takes only bfloat16, and {HEAD_SIZE} keys and values"
+        return super()._decline(setup)
+
+    def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
+        from .buffers import Constants
+
+        super().__init__(setup)
+        found = [PER_CHANNEL] if self.spec.per_channel else [WHOLE_HEADS, HALF_HEADS]
+        self._sizes = [
+            self.prefill_constants(Constants, warps=4, stages=1, **tiles._asdict())
+            for tiles in found
+        ]
+        # Halving the heads saves as much as three segments do.
+        fewest = 3 if self.spec.per_channel else 4
+        self._scratch = Scratch(summaries=self.allow_cuts(self._sizes[0], fewest))
+        self.workspace = self._scratch.bytes
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        from .kernel import delta_prefill_hopper
+
+        super().bind(caches)
+        types = self.types(caches)
+        self._scans: dict[Any, list[Scan]] = {}
+        for layout in set(map(layout_of, caches)):
+            self._scans[layout] = []
+            for sizes in self._sizes:
+                own = replace(sizes, **layout._asdict())
+                program = self.compile(delta_prefill_hopper, own, **types)
+                self._scans[layout].append(Scan(program, sizes.slices, key_slices=sizes.slices))
+
+    def _heads_per_program(self, plan: Plan) -> int:
+        """More start the pipeline less often, but share the work out less evenly."""
+        processors, length = self.machine.processors, cdiv(plan.tokens, max(plan.rows, 1))
+
+        def duration(heads: int) -> int:
+            waves = cdiv(plan.rows * self.heads // heads, processors)
+            return max(waves * (heads * length + START_COST), heads * plan.longest + START_COST)
+
+        return min((n for n in (1, 2, 4) if self.heads % n == 0), key=duration)
+
+    def plan(self, rows: Rows) -> tuple[Plan, bool, int]:
+        """Heads are halved, which nearly doubles their pace, where processors would else idle."""
+        plan, processors = self.segmented(rows), self.machine.processors
+        if plan.span != WHOLE.value:
+            return plan, 2 * ((plan.tokens - 1) // plan.span) * self.heads <= processors, 1
+        halved = plan.longest * processors > 1.25 * plan.tokens * self.heads
+        if halved or plan.longest > SHORT_ROW:
+            return plan, halved, 1
+        return plan, False, self._heads_per_program(plan)
+
+    def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
+        (plan, halved, heads), (layout, parts) = plan, self.bound[id(cache)]
+        scans = self._scans[layout]
+        tokens = map(view, (call.q, call.k, call.v, call.out))
+        launch = Launch(
+            arguments=(*tokens, *self.gates(call), parts, heads),
+            summaries=self._scratch.views(workspace)["summaries"],
+            checks=checks_of(call.fault, cache, plan.linked),
+        )
+        last = scans[-1] if halved else scans[0]
+        if plan.span == WHOLE.value:
+            self.scan_whole(plan, last, launch, heads)
+        else:
+            self.scan_segments(plan, scans[0], last, launch)

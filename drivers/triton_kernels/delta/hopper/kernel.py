@@ -1,0 +1,81 @@
+"""The delta rule's prefill in one pass, with the preparation beside the serial chain.
+
+A program owns 64 or 128 values of one segment of a row, for a few heads. Its warps form a pipeline:
+loaders fetch batches of tokens, solvers prepare them, and carriers take the state through them.
+What a solver finds never leaves shared memory.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+from ...common.language import SLOT, START, Args
+from ..prefill_segments import own_segment
+from . import channel_solver, solver
+from .buffers import Work
+from .carrier import allocate_values, carry, move
+
+
+@gluon.jit
+def delta_prefill_hopper(
+    q: Args, k: Args, v: Args, out: Args, g: Args, beta: Args, parts: Args, heads: gl.tensor,
+    cuts: Args, rows: Args, checks: Args, S: gl.constexpr,
+) -> None:  # fmt: skip
+    segment = own_segment(rows, cuts, heads, S)
+    start = gl.load(segment.entry + START).to(gl.int64) + segment.low
+    if segment.idle | (gl.load(segment.entry + SLOT) < 0):
+        return
+    work = Work(start, segment.count, segment.head, heads, gl.cdiv(segment.count, 2 * S.chunk))
+    if S.per_channel:
+        buffers, inputs = channel_solver.allocate(g, S)
+    else:
+        buffers, inputs = solver.allocate(S)
+    first = allocate_values(S)
+    if S.carriers == 2:
+        second = allocate_values(S)
+    fence_async_shared()
+
+    carrying: gl.constexpr = S.carrier_registers
+    solving: gl.constexpr = S.solver_registers
+    other: gl.constexpr = S.other_registers
+    if S.per_channel:
+        gl.warp_specialize(
+            [
+                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
+                (carry, (second, buffers, work, parts, segment, rows, checks, 1, S)),
+                (channel_solver.solve, (buffers, inputs, work, S)),
+                (channel_solver.finish, (buffers, inputs, work, S)),
+                (channel_solver.load, (q, k, g, beta, buffers, inputs, work, S)),
+                (move, (v, out, first, buffers, work, segment, 0, S)),
+                (move, (v, out, second, buffers, work, segment, 1, S)),
+            ],
+            worker_num_warps=[4, 4, 1, 1, 1, 1],
+            worker_num_regs=[carrying, solving, other, other, other, other],
+        )
+    elif S.carriers == 2:
+        gl.warp_specialize(
+            [
+                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
+                (carry, (second, buffers, work, parts, segment, rows, checks, 1, S)),
+                (solver.solve, (buffers, inputs, work, 0, S)),
+                (solver.load, (k, g, beta, buffers, inputs, work, 0, S)),
+                (solver.load, (q, g, beta, buffers, inputs, work, 1, S)),
+                (move, (v, out, first, buffers, work, segment, 0, S)),
+                (move, (v, out, second, buffers, work, segment, 1, S)),
+            ],
+            worker_num_warps=[4, 4, 1, 1, 1, 1],
+            worker_num_regs=[carrying, solving, other, other, other, other],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
+                (solver.solve, (buffers, inputs, work, 0, S)),
+                (solver.solve, (buffers, inputs, work, 1, S)),
+                (solver.load, (k, g, beta, buffers, inputs, work, 0, S)),
+                (solver.load, (q, g, beta, buffers, inputs, work, 1, S)),
+                (move, (v, out, first, buffers, work, segment, 0, S)),
+            ],
+            worker_num_warps=[4, 4, 1, 1, 1],
+            worker_num_regs=[solving, solving, other, other, other],
+        )
