@@ -7,6 +7,7 @@ VLLM := .venv-vllm
 VENDORS := .venv-vendors
 # The release that vLLM pins. For another: make test-vendors FLASHINFER=0.7.8
 FLASHINFER := 0.7.6.post1
+OLDEST_TRITON := 3.6.0
 
 REPORTS := build/reports
 DRIVER := cuda
@@ -17,6 +18,7 @@ emulated = TRITON_INTERPRET=1 PYTHONPATH=tests $(BIN)/hal $(call kit,$(1)) --dev
 	--preload quick_interpreter
 
 .PHONY: matrix support test-core test-cpu test-cuda test-example test-device compile-models
+.PHONY: test-launchers
 .PHONY: demo test test-rocm test-ascend test-vllm test-vllm-newest test-vendors compile-matrix format
 
 demo: $(INSTALLED)
@@ -34,7 +36,7 @@ test: $(INSTALLED)
 test-core: override PYTEST_ARGS += --ignore tests/contract/test_kit.py
 test-core: test
 
-matrix: test-cpu test-cuda test-rocm test-ascend test-vendors test-example compile-models
+matrix: test-cpu test-cuda test-rocm test-ascend test-vendors test-launchers test-example compile-models
 
 test-cpu: $(INSTALLED) | $(REPORTS)
 	$(BIN)/hal $(call kit,cpu)
@@ -89,6 +91,11 @@ test-vendors: $(VENDORS)/installed $(VENDORS)/flashinfer-$(FLASHINFER)/installed
 	PYTHONPATH="$(CURDIR)/$(VENDORS)/flashinfer-$(FLASHINFER)" \
 		$(VENDORS)/bin/pytest -q tests/vendors $(PYTEST_ARGS)
 
+# With the newest Triton, which the environment has, and the oldest.
+test-launchers: $(INSTALLED) .venv/triton-$(OLDEST_TRITON)/installed
+	$(BIN)/pytest -q tests/launchers $(PYTEST_ARGS)
+	PYTHONPATH="$(CURDIR)/.venv/triton-$(OLDEST_TRITON)" $(BIN)/pytest -q tests/launchers $(PYTEST_ARGS)
+
 compile-models: $(INSTALLED)
 	$(BIN)/python benchmarks/compile_matrix.py --models
 
@@ -105,6 +112,10 @@ $(REPORTS):
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/triton-%/installed: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==$*
 	touch $@
 
 $(ASCEND)/installed: pyproject.toml tests/ascend/placeholders.py

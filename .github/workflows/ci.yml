@@ -27,7 +27,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test-core, test-cpu, test-cuda, test-rocm, test-example, compile-matrix]
+        target:
+          [test-core, test-cpu, test-cuda, test-rocm, test-launchers, test-example, compile-matrix]
         venv: [.venv]
         include:
           - { target: test-ascend, venv: .venv-ascend }
