@@ -11,6 +11,7 @@ from hal_drivers.cuda import CudaDriver, fa3_operator
 from hal_drivers.cuda.ranking import RANKING
 from hal_drivers.gpu import TritonDriver
 from hal_drivers.machine import Machine
+from hal_drivers.planes import PlanesCopy
 from hal_drivers.torch_kernels import TorchWrite
 
 from .emulation import device, fa3, flashinfer_host
@@ -53,7 +54,7 @@ class Leading(CudaDriver):
 
     def kernels(self):
         own = [kernel for kernel in RANKING if kernel.name.startswith(self.subject.library)]
-        others = TritonDriver.kernels(self) if ON_A_GPU else [RecordedWrite]
+        others = TritonDriver.kernels(self) if ON_A_GPU else [RecordedWrite, PlanesCopy]
         return self._for_its_layouts([*own, *others])
 
     def stream(self):
