@@ -22,6 +22,8 @@ def documented(subject, setup, cache):
     spec, ragged = setup.spec, isinstance(setup.spec, hal.RaggedAttention)
     if setup.dtype == torch.float32:
         return False
+    if isinstance(spec, hal.Attention) and (spec.chunk or spec.bidirectional):
+        return False
     if any(stride % 16 for part in cache.values() for stride in part.stride()[:-1]):
         return False
     stored = {part.dtype for part in cache.values()} - {setup.dtype}
