@@ -21,6 +21,7 @@ from hal.plugins.tables import TABLE_ALIGN, Tables
 from hal.runtime.conversion import Converter
 from hal.runtime.wrappers import Wrapper
 from hal.utils.fields import Array, spans, starts
+from hal.utils.tensors import store_where
 
 GROUP_BYTES = 1 << 25  # of a lane's copy, unless one row needs more
 
@@ -182,6 +183,7 @@ class ConvertedSlots(_Converted):
         if plan.padded:  # padding rows store the first row's slot again
             first = slots[:1].clamp(min=0)
             slots, sources = torch.where(live, slots, first), torch.where(live, sources, first)
+            before = {name: part[first] for name, part in cache.items()}
         for some, own_plan in plan.groups:
             parts = {name: part[: some.stop - some.start] for name, part in plan.copy.items()}
             self._converter.read_slots(cache, SlotCopy(sources[some], parts))
@@ -190,6 +192,9 @@ class ConvertedSlots(_Converted):
                 rows = torch.arange(some.stop, device=self.device) * live[some]
                 parts = {name: part[rows] for name, part in parts.items()}
             self._converter.write_slots(cache, SlotCopy(slots[some], parts))
+        if plan.padded:  # a conversion need not give back the very bits, as of a NaN
+            for name, part in cache.items():
+                store_where(part, first, before[name], ~live[:1])
 
 
 def _groups(sizes: Array, room: int) -> Iterator[Array]:

@@ -39,7 +39,9 @@ class Slots(Kernel):
         views = standard({name.removesuffix("_t"): part for name, part in cache.items()})
         for name, part in call.parts.items():
             if self.setup.role == "write":
-                views[name][call.slots] = part
+                views[name][call.slots] = part.masked_fill(
+                    part != part, torch.nan if part.is_floating_point() else 0
+                )
             else:
                 part.copy_(views[name][call.slots])
 
