@@ -17,7 +17,6 @@ from ..common.language import (
     inline,
     load_floats,
     narrow,
-    rounded,
     softplus,
     when,
 )
@@ -50,13 +49,10 @@ def inverse_length(x: tl.tensor) -> tl.tensor:
 
 @inline
 def precise(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """total + a·b in at least TF32. Where keys repeat, the ring's terms cancel."""
+    """total + a·b with float32's digits. Where keys repeat, the ring's terms cancel, and at β = 2
+    the state keeps every error."""
     a, b = a.to(tl.float32), b.to(tl.float32)
-    if S.nvidia and not S.exact:
-        total = dot(rounded(a, 13), rounded(b, 13), total, "tf32")
-    else:
-        total = dot(a, b, total, "ieee")
-    return total
+    return dot(a, b, total, "tf32x3" if S.nvidia and not S.exact else "ieee")
 
 
 @inline

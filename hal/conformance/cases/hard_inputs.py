@@ -20,8 +20,6 @@ PERIOD = 7  # of repeated text, so that it falls differently in each chunk
 def _open(trial: Trial, name: str) -> tuple[Rig, int, int]:
     """A rig, the length of its prompt, and how many short steps follow that."""
     rig = trial.open(name, limits=LIMITS, num_slots=3, home=trial.driver.device)
-    if name in DELTAS and trial.dtype == torch.float16:  # its verify drifts: a limit in the README
-        return rig, 130 if trial.driver.device.type == "cpu" else 4130, 0
     return (rig, 130, 2) if trial.driver.device.type == "cpu" else (rig, 4130, 8)
 
 
