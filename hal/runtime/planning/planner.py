@@ -71,8 +71,12 @@ class Planner:
         size = round_up(max(layers.workspace for layers in self._layer_sets), SCRATCH_ALIGN)
         self.workspace = _workspace(workspace, size * lanes, context.driver)
         self._lanes = [
-            Lane(context.driver, Tables(self._device, number, **sizes), scratch)
-            for number, scratch in enumerate(self.workspace.view(lanes, size))
+            Lane(
+                context.driver,
+                Tables(self._device, number, **sizes),
+                self.workspace[number * size : (number + 1) * size],
+            )
+            for number in range(lanes)
         ]
 
     def _table_sizes(self) -> dict[str, int]:
