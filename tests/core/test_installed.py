@@ -49,7 +49,7 @@ def test_generate_works_once_installed(python, tmp_path, source):
         PYTHONDONTWRITEBYTECODE=None,
     )
     assert len(json.loads(printed)["logprobs"]) == 4
-    assert list((site / "hal" / "engines").glob("__pycache__/engine.*")), "another copy ran"
+    assert list((site / "hal" / "engines").rglob("engine.*.pyc")), "another copy ran"
 
 
 def test_the_command_prints_its_version(python):
