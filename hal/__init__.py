@@ -9,12 +9,15 @@ from hal.limits import Bucket, Limits
 from hal.models.cache_plan import CachePlan, plan_cache
 from hal.ops.attention import Attention
 from hal.ops.base import Part, Spec
+from hal.ops.compressor import Compressor
 from hal.ops.conv import CausalConv
 from hal.ops.delta import GatedDelta
+from hal.ops.indexer import Indexer
 from hal.ops.latent import LatentAttention
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
 from hal.ops.ragged import RaggedAttention
+from hal.ops.sparse import SparseAttention
 from hal.plugins.driver import Driver
 from hal.plugins.selection import drivers, select
 from hal.pool.manager import PoolStats
@@ -29,9 +32,11 @@ __all__ = [
     "Bucket",
     "CachePlan",
     "CausalConv",
+    "Compressor",
     "Driver",
     "GatedDelta",
     "HalError",
+    "Indexer",
     "LatentAttention",
     "Limits",
     "LinearAttention",
@@ -43,6 +48,7 @@ __all__ = [
     "RaggedAttention",
     "Runtime",
     "Sequence",
+    "SparseAttention",
     "Spec",
     "Step",
     "drivers",

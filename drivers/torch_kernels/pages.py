@@ -51,29 +51,35 @@ def stored(values: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
     return as_bits(values.to(dtype))
 
 
+def store(cache: Cache, bits: Cache, where: Tensor, *, dense: bool) -> None:
+    """Put `bits[part][i]` in the cache's row `where[i]`. Unless `dense`, that may lie outside."""
+    if not len(where):
+        return
+    pages, size = next(iter(cache.values())).shape[:2]
+    if not dense:
+        # Dropping entries would wait for the device, so they repeat a valid write instead.
+        valid = (where >= 0) & (where < pages * size)
+        own = torch.arange(len(where), device=where.device)
+        source = torch.where(valid, own, valid.int().argmax())
+        where = torch.where(valid, where, 0)[source]
+    cells = where // size, where % size
+    for name, values in bits.items():
+        part = as_bits(cache[name])
+        part[cells] = values if dense else torch.where(valid.any(), values[source], part[cells])
+
+
 class TorchWrite(Kernel[hal.Spec]):
     name = "torch-write"
     specs = (hal.Attention, hal.LatentAttention)
     roles = ("write",)
 
     def run(self, plan: None, call: Write, cache: Cache, workspace: Tensor) -> None:
-        size = self.setup.page_size
         tokens = min(len(call.locations), *map(len, call.values.values()))
-        if not tokens:
-            return
-        where = call.locations[:tokens].long()
-        source: Tensor | slice = slice(tokens)
-        if not call.dense:
-            # Dropping entries would wait for the device, so they repeat a valid write instead.
-            valid = (where >= 0) & (where < size * len(next(iter(cache.values()))))
-            own = torch.arange(tokens, device=self.device)
-            source = torch.where(valid, own, valid.int().argmax())
-            where = torch.where(valid, where, 0)[source]
-        cells = where // size, where % size
-        for name, values in call.values.items():
-            part = as_bits(cache[name])
-            bits = stored(values[source], cache[name].dtype, call.scales[name])
-            part[cells] = bits if call.dense else torch.where(valid.any(), bits, part[cells])
+        bits = {
+            name: stored(values[:tokens], cache[name].dtype, call.scales[name])
+            for name, values in call.values.items()
+        }
+        store(cache, bits, call.locations[:tokens].long(), dense=call.dense)
 
 
 class TorchGather(Kernel[hal.LatentAttention]):

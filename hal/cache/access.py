@@ -11,7 +11,10 @@ from hal.utils.tensors import as_bits, to_device
 
 
 class Access(Protocol):
-    """Tokens are [n, ...] by part, as they are stored: quantised values are not scaled."""
+    """Tokens are [n, ...] by part, as they are stored: quantised values are not scaled.
+
+    Where an entry stands for several tokens, these count entries.
+    """
 
     def read_tokens(self, cache: Cache, pages: Array, first: int, count: int) -> Cache:
         """`count` tokens from the `first` on, of a sequence that has these pages."""

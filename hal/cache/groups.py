@@ -1,5 +1,6 @@
 """Layers, and the cache groups that give them one page table or one set of slots."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -71,6 +72,10 @@ class Layer:
     left: dict[int, tuple[int, int]] = field(default_factory=dict)
 
     @property
+    def tokens_per_entry(self) -> int:
+        return self.spec.tokens_per_entry if isinstance(self.spec, PagedSpec) else 1
+
+    @property
     def bare(self) -> bool:
         return bool(self.cache) and self.is_bare(self.cache)
 
@@ -119,8 +124,10 @@ def arrange(
         size = for_group("page_size", page_size, group.name, groups)
         size = None if size is None else require_int("page_size", size)
         if group.paged:
-            first = group.layers[0].spec
-            group.page_size = size or _default_page_size(driver, first, limits, dtype)
+            group.page_size = size or math.lcm(
+                _default_page_size(driver, group.layers[0].spec, limits, dtype),
+                *(layer.tokens_per_entry for layer in group.layers),
+            )
             windows = [window_of(layer.spec) for layer in group.layers]
             group.window = None if None in windows else max(w for w in windows if w)
             chunks = {_chunk_of(layer.spec) for layer in group.layers}
@@ -160,7 +167,8 @@ def _chunk_of(spec: Spec) -> int | None:
 def _default_page_size(driver: Driver, spec: Spec, limits: Limits, dtype: torch.dtype) -> int:
     """The size that gives the driver's default layout. It may have another for some specs."""
     default = driver.layout(spec, limits, dtype)
-    for size in driver.page_size, *(axis for part in default.values() for axis in part.shape):
+    ratio = spec.tokens_per_entry if isinstance(spec, PagedSpec) else 1
+    for size in driver.page_size, *(n * ratio for part in default.values() for n in part.shape):
         with suppress(HalError):
             if driver.layout(spec, limits, dtype, size) == default:
                 return size

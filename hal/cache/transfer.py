@@ -22,7 +22,7 @@ from hal.utils.fields import Array, as_ints, for_group, on_host
 
 
 class _Place(NamedTuple):
-    """Where a layer's share of a sequence lies: in a slot, or in pages from a first token on."""
+    """Where a layer's share of a sequence lies: in a slot, or in pages from a first entry on."""
 
     layer: Layer
     forms: dict[str, Part]  # of its exported tensors, by part
@@ -31,7 +31,7 @@ class _Place(NamedTuple):
     first: int = 0
 
     @property
-    def tokens(self) -> int:
+    def entries(self) -> int:
         return next(iter(self.forms.values())).shape[0]
 
     def key(self, part: str) -> str:
@@ -43,12 +43,12 @@ class _Place(NamedTuple):
             history.verify(layer, [self.slot], [(length, 0, 0)])
             slot = layer.access.read_slot(layer.cache, self.slot)
             return {"state": layer.spec.export_state(slot, length)}
-        return layer.access.read_tokens(layer.cache, self.pages, self.first, self.tokens)
+        return layer.access.read_tokens(layer.cache, self.pages, self.first, self.entries)
 
     def write(self, length: int, values: Cache) -> None:
         layer, cache = self.layer, self.layer.cache
         if not isinstance(layer.spec, StateSpec):
-            last = {part: sent[len(sent) - self.tokens :] for part, sent in values.items()}
+            last = {part: sent[len(sent) - self.entries :] for part, sent in values.items()}
             layer.access.write_tokens(cache, self.pages, self.first, last)
             return
         slot = layer.access.read_slot(cache, self.slot)
@@ -158,7 +158,8 @@ class Transfer:
         if isinstance(layer.spec, StateSpec):
             return {"state": layer.spec.exported_part(self._dtype)}
         assert isinstance(layer.spec, PagedSpec)
-        count = length - max(start, layer.spec.first_reached(length))
+        ratio = layer.tokens_per_entry
+        count = length // ratio - max(start, layer.spec.first_reached(length)) // ratio
         return {name: Part((count, *x.shape[1:]), x.dtype) for name, x in layer.standard.items()}
 
     def _places(self, length: int, portion: Portion, pages: Any, slot: Any) -> Iterator[_Place]:
@@ -176,7 +177,8 @@ class Transfer:
             for layer in group.owners:
                 place = _Place(layer, self._forms(layer, length, portion.start))
                 if group.paged:
-                    yield place._replace(pages=table, first=length - place.tokens - skipped)
+                    end = (length - skipped) // layer.tokens_per_entry
+                    yield place._replace(pages=table, first=end - place.entries)
                 else:
                     yield place._replace(slot=given)
 

@@ -22,6 +22,7 @@ def check_tensor(
         raise HalError(f"{name} has shape {list(shape)}, and must be [{wanted}]")
     if arg.leading and shape[0] < length:
         raise HalError(f"{name} holds {shape[0]} {arg.leading}, and the step has {length}")
+    dtype = arg.dtype or dtype
     if tensor.dtype != dtype and not (arg.parameter and tensor.dtype in FLOATS):
         wanted = "float32, bfloat16 or float16" if arg.parameter else str(dtype)
         raise HalError(f"{name} is {tensor.dtype}, and must be {wanted}")

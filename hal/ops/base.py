@@ -45,6 +45,7 @@ class Arg(NamedTuple):
     parameter: bool = False  # any float dtype, any strides
     optional: bool = False
     label: str = ""  # its name on the step, if that is another
+    dtype: torch.dtype | None = None  # if it is not the activations'
 
 
 @dataclass(slots=True)
@@ -71,6 +72,8 @@ class Spec(ABC):
     unstored_fields: ClassVar[tuple[str, ...]] = ()
     """Fields, such as masks, that change nothing in what a cache holds. So `write` and `gather`
     kernels need not know them."""
+    output_dtype: ClassVar[torch.dtype | None] = None
+    """If it is not the activations'."""
 
     def __post_init__(self) -> None:
         use_python_numbers(self)
@@ -103,6 +106,11 @@ class Spec(ABC):
     def require_sizes(self, *names: str) -> None:
         for name in names:
             require_int(name, getattr(self, name))
+
+    def require_flags(self, *names: str) -> None:
+        for name in names:
+            if not isinstance(value := getattr(self, name), bool):
+                raise HalError(f"{name} must be True or False, not {value!r:.80}")
 
 
 class SlotCopy(NamedTuple):

@@ -19,7 +19,11 @@ Scale: TypeAlias = float | Tensor | None
 
 
 class Write(NamedTuple):
-    """Store `values[part][i] / scales[part]` at `locations[i]`, saturating."""
+    """Store `values[part][i] / scales[part]` at `locations[i]`, saturating.
+
+    Where an entry stands for m tokens, only a location with location % m == m - 1 is stored, as
+    entry location // m.
+    """
 
     values: Mapping[str, Tensor]
     scales: Mapping[str, Scale]
@@ -36,10 +40,15 @@ class Gather(NamedTuple):
 
 @dataclass(frozen=True)
 class PagedSpec(Spec):
-    """A mixer that keeps something for every token. Its parts are [page_size, ...]."""
+    """A mixer whose history grows with its tokens. Its parts are [entries of a page, ...]."""
 
     roles: ClassVar[tuple[Role, ...]] = ("write", "long", "short")
     scaled_parts: ClassVar[tuple[str, ...]] = ()  # the parts for which a call has a `<part>_scale`
+
+    @property
+    def tokens_per_entry(self) -> int:
+        """A page of `page_size` tokens stores page_size // tokens_per_entry entries."""
+        return 1
 
     @property
     def reach(self) -> int | None:

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from hal.errors import HalError
 from hal.ops.attention import GroupedHeads
 from hal.ops.base import Arg, Call, Role
 from hal.ops.softmax import dense_attention
@@ -33,8 +32,7 @@ class RaggedAttention(GroupedHeads):
 
     def check(self) -> None:
         super().check()
-        if not isinstance(self.causal, bool):
-            raise HalError(f"causal must be True or False, not {self.causal!r:.80}")
+        self.require_flags("causal")
 
     def arguments(self) -> tuple[Arg, ...]:
         return (

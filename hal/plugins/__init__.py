@@ -2,15 +2,20 @@
 
 from hal.ops.attention import AttentionCall
 from hal.ops.base import Arg, Cache, Call, Role, SlotCopy, StateSpec
+from hal.ops.compressor import CompressCall
 from hal.ops.conv import CHANNEL_TILE, ConvCall
 from hal.ops.delta import DeltaCall
+from hal.ops.entries import EntrySpec
+from hal.ops.indexer import SelectCall
 from hal.ops.latent import AbsorbedCall, LatentCall
 from hal.ops.merge import Merge, MergeCall
 from hal.ops.paged import QUANTISED, Gather, PagedSpec, Scale, Write
 from hal.ops.ragged import RaggedCall
+from hal.ops.records import Record
 from hal.ops.ring import POSITION_TILE, RingSpec
 from hal.ops.scan import ScanCall, ScanShape, ScanSpec
 from hal.ops.span import DRAFT_BITS, SPAN
+from hal.ops.sparse import SparseCall
 from hal.plugins.hooks import hookimpl
 from hal.plugins.kernel import Kernel, Setup
 from hal.plugins.rows import Column, Rows
@@ -30,8 +35,10 @@ __all__ = [
     "Cache",
     "Call",
     "Column",
+    "CompressCall",
     "ConvCall",
     "DeltaCall",
+    "EntrySpec",
     "Gather",
     "Kernel",
     "LatentCall",
@@ -39,6 +46,7 @@ __all__ = [
     "MergeCall",
     "PagedSpec",
     "RaggedCall",
+    "Record",
     "RingSpec",
     "Role",
     "Rows",
@@ -47,8 +55,10 @@ __all__ = [
     "ScanShape",
     "ScanSpec",
     "Scratch",
+    "SelectCall",
     "Setup",
     "SlotCopy",
+    "SparseCall",
     "StateSpec",
     "Write",
     "as_bits",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from hal.errors import HalError, require_int
+from hal.errors import HalError, require_int, require_multiple
 from hal.limits import Limits, check_limits
 from hal.ops.base import Part, Spec, StateSpec, check_spec, require_dtype
-from hal.ops.paged import DEFAULT_PAGE_SIZE
+from hal.ops.paged import DEFAULT_PAGE_SIZE, PagedSpec
 from hal.ops.span import SPAN
 from hal.utils.fields import ByGroup
 
@@ -113,7 +114,10 @@ class Driver(ABC):
         check_spec(spec)
         check_limits(limits)
         require_dtype("dtype", dtype)
-        size = self.page_size if page_size is None else require_int("page_size", page_size)
+        ratio = spec.tokens_per_entry if isinstance(spec, PagedSpec) else 1
+        size = math.lcm(self.page_size, ratio) if page_size is None else page_size
+        size = require_int("page_size", size)
+        require_multiple("page_size", size, "the layer's ratio", ratio)
         parts = spec.parts(limits, dtype, size)
         if isinstance(spec, StateSpec):
             parts.setdefault(SPAN, Part((1,), torch.int32))
@@ -141,7 +145,8 @@ class Driver(ABC):
         """Pick kernels, reserve workspace, allocate and compile.
 
         Args:
-            page_size: Tokens in a page, by default the driver's `page_size`.
+            page_size: Tokens in a page, by default the driver's `page_size`, or its least multiple
+                that every `ratio` in the cache group divides.
             num_pages, num_slots, memory: How much cache to allocate. Slots default to
                 `limits.rows`. A window gets the pages that so many sequences can use, and the
                 widest groups the rest of `memory`. With none of the three, the engine allocates

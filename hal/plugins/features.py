@@ -5,12 +5,15 @@ from typing import Any
 
 from hal.ops.attention import Attention
 from hal.ops.base import Role, Spec
+from hal.ops.compressor import Compressor
 from hal.ops.conv import CausalConv
 from hal.ops.delta import GatedDelta
+from hal.ops.indexer import Indexer
 from hal.ops.latent import LatentAttention
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
 from hal.ops.ragged import RaggedAttention
+from hal.ops.sparse import SparseAttention
 from hal.plugins.kernel import Kernel
 
 # The fields of interface 1, which every kernel serves or declines by itself. Never extend an entry:
@@ -23,6 +26,12 @@ BASELINE: dict[type[Spec], str] = {
     Mamba2: "heads head_dim state_size groups dt_limit state_dtype",
     LinearAttention: "heads key_dim value_dim scale state_dtype",
     GatedDelta: "heads key_heads key_dim value_dim per_channel state_dtype",
+    Indexer: "heads head_dim top_k ratio cache_dtype",
+    SparseAttention: (
+        "heads kv_heads head_dim value_dim scale top_k window ratio sinks shared_kv cache_dtype "
+        "scale_block rope_dim"
+    ),
+    Compressor: "channels ratio gated overlap",
 }
 
 

@@ -25,6 +25,7 @@ class Traced(NamedTuple):
     kind: type[Spec]
     first: str  # the argument that gives the output its length
     shape: tuple[int, ...]  # of one token's output
+    dtype: torch.dtype  # of the output
 
 
 @dataclass(eq=False)
@@ -46,8 +47,9 @@ class Context:
         self.scales = Scales(self.deferred)
         self.faults = Faults([x.name for x in layers if isinstance(x.spec, StateSpec)], device)
         self.numbered = layers
-        self.traced = {layer.name: _traced(n, layer.spec) for n, layer in enumerate(layers)}
+        self.traced = {x.name: _traced(n, x.spec, self.dtype) for n, x in enumerate(layers)}
 
 
-def _traced(number: int, spec: Spec) -> Traced:
-    return Traced(number, type(spec), spec.arguments()[0].name, spec.output_shape())
+def _traced(number: int, spec: Spec, dtype: torch.dtype) -> Traced:
+    first = spec.arguments()[0].name
+    return Traced(number, type(spec), first, spec.output_shape(), spec.output_dtype or dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hal.ops.base import Cache, Part, SlotCopy, Spec
+from hal.ops.entries import EntrySpec
 from hal.ops.paged import Gather, Write
 from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
@@ -28,6 +29,7 @@ class Converter:
         self.gather, self.write = gather, write
         self.standard = {name: part for name, part in standard.items() if name != SPAN}
         self._setup, self._device = gather.setup, gather.device
+        self._packed = gather.spec if isinstance(gather.spec, EntrySpec) else None
 
     def empty(self, count: int) -> dict[str, Tensor]:
         """Room for so many pages or slots in the standard layout."""
@@ -53,11 +55,20 @@ class Converter:
     def run_read(self, plan: Any, cache: Cache, targets: Cache) -> None:
         """Fill `targets`, which are tokens in the stored dtypes."""
         dtype = self._setup.dtype
-        read = {
-            name: target if target.dtype == dtype else torch.empty_like(target, dtype=dtype)
-            for name, target in targets.items()
-        }
+        if self._packed:
+            some = next(iter(targets.values()))
+            read = {
+                name: some.new_empty(len(some), *shape, dtype=dtype)
+                for name, shape in self._packed.vectors().items()
+            }
+        else:
+            read = {
+                name: target if target.dtype == dtype else torch.empty_like(target, dtype=dtype)
+                for name, target in targets.items()
+            }
         self._run(self.gather, plan, Gather(read, dict.fromkeys(read)), cache)
+        if self._packed:
+            read = self._packed.encode(read)
         for name, target in targets.items():
             if target is not read[name]:
                 as_bits(target).copy_(as_bits(read[name].to(target.dtype)))
@@ -77,7 +88,12 @@ class Converter:
         size, count = self._setup.page_size, len(next(iter(tokens.values())))
         if not count:
             return
-        entries, offsets = np.divmod(np.arange(first, first + count), size)
+        ratio = 1
+        if self._packed:
+            ratio = self._packed.tokens_per_entry
+            tokens = self._packed.decode(tokens, self._setup.dtype)
+        positions = np.arange(first + 1, first + count + 1) * ratio - 1
+        entries, offsets = np.divmod(positions, size)
         locations = to_device((pages[entries] * size + offsets).astype(np.int32), self._device)
         values = {
             name: aligned(given.to(self._setup.dtype), self.write.alignment)

@@ -111,8 +111,9 @@ class ConvertedPages(_Converted):
     def _plan_group(self, rows: Rows, which: Array, first: Array, counts: Array) -> _PageGroup:
         listed = rows.pages(np.repeat(which, counts), spans(first, counts))
         pages, renumbered = np.unique(listed, return_inverse=True)
-        tokens = len(pages) * self.setup.page_size
-        read_tables, read = self._converter.plan_read(rows.lane, pages, 0, tokens)
+        assert isinstance(self.spec, PagedSpec)
+        entries = len(pages) * self.setup.page_size // self.spec.tokens_per_entry
+        read_tables, read = self._converter.plan_read(rows.lane, pages, 0, entries)
         rows.then(read_tables.upload)
         tables = self._tables(rows, len(which), len(listed))
         own_tokens = slice(rows.new[: which[0]].sum(), rows.new[: which[-1] + 1].sum())

@@ -22,6 +22,7 @@ from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
 from hal.runtime.context import Context
 from hal.runtime.handles import NO_HANDLE
+from hal.runtime.index_check import check_indices
 from hal.runtime.layer_sets import LayerSet
 from hal.runtime.planning.admission import Slots
 from hal.runtime.planning.lane import Lane
@@ -165,6 +166,8 @@ class Dispatcher:
         spec.check_call(call, driver.device)
         if layer.owner and isinstance(spec, PagedSpec) and spec.written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
+        if layer_set.takes_indices and self._host_checks and not driver.capturing():
+            check_indices(layer, call, self._live)
         if layer_set.quantised and tokens:
             scales = {part: getattr(call, f"{part}_scale") for part in layer_set.quantised}
             graph = (self._lane.number, self._bucket) if driver.capturing() else None

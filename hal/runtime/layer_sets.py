@@ -7,6 +7,7 @@ from hal.cache.groups import Group, Layer
 from hal.cache.scales import quantised_parts
 from hal.errors import HalError
 from hal.ops.base import Cache, Spec, StateSpec
+from hal.ops.sparse import SparseAttention
 from hal.runtime.choice import Choice, Chooser
 from hal.runtime.staging import Staging
 from hal.utils.tensors import SCRATCH_ALIGN
@@ -18,6 +19,7 @@ class LayerSet:
     def __init__(self, choice: Choice, layers: Sequence[Layer]) -> None:
         self.choice, self.layers, self.group = choice, layers, layers[0].group
         self.has_state = isinstance(choice.spec, StateSpec)
+        self.takes_indices = isinstance(choice.spec, SparseAttention) and bool(choice.spec.top_k)
         self.quantised = quantised_parts(layers[0])
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)

@@ -72,7 +72,7 @@ class Tracer:
         if out is not None:
             return out, torch.ops.hal.call_out(*arguments, out)
         shape = [index(size) for size in traced.shape]
-        return torch.ops.hal.call(*arguments, shape, step.context.dtype)  # type: ignore[no-any-return]
+        return torch.ops.hal.call(*arguments, shape, traced.dtype)  # type: ignore[no-any-return]
 
 
 def trace_merge(
@@ -140,17 +140,8 @@ def _call(
 
 
 @torch.library.register_fake("hal::call")
-def _call_shapes(
-    runtime: Tensor,
-    step: Tensor,
-    layer: int,
-    names: str,
-    tensors: list[Tensor],
-    numbers: list[float],
-    lse: bool,
-    shape: list[int],
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
+def _call_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, tensors, _, lse, shape, dtype = arguments
     out = tensors[0].new_empty(tensors[0].shape[0], *shape, dtype=dtype)
     return out, _lse_like(out, lse)
 

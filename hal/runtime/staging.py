@@ -34,7 +34,8 @@ class Staging:
     """For the layers of one spec. They mostly bring the same form, so the last is remembered."""
 
     def __init__(self, spec: Spec, dtype: torch.dtype, device: torch.device, align: int) -> None:
-        self.args, self._out = spec.arguments(), Arg("out", spec.output_shape())
+        self.args = spec.arguments()
+        self._out = Arg("out", spec.output_shape(), dtype=spec.output_dtype or dtype)
         self._dtype, self._device, self._align = dtype, device, align
         read = attrgetter(*(arg.name for arg in self.args))
         self._inputs = read if len(self.args) > 1 else lambda call: (read(call),)
@@ -103,7 +104,7 @@ class Staging:
             setattr(call, name, getattr(call, name).clone(memory_format=torch.contiguous_format))
         length = form.shape[0]
         if out is None:
-            out = torch.empty(*form.shape, dtype=self._dtype, device=self._device)
+            out = torch.empty(*form.shape, dtype=self._out.dtype, device=self._device)
             if written < length:
                 out[written:].zero_()
         call.out = out

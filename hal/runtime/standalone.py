@@ -11,6 +11,7 @@ from hal.cache.scales import quantised_parts
 from hal.errors import HalError
 from hal.ops.arguments import check_tensor
 from hal.ops.base import Arg, Spec
+from hal.ops.entries import EntrySpec
 from hal.ops.merge import MergeCall
 from hal.ops.paged import PagedSpec, Scale, Write, check_scale
 from hal.plugins.kernel import Kernel
@@ -59,6 +60,8 @@ def write(
     device = context.driver.device
     if not isinstance(layer.spec, PagedSpec) or layer.group is None:
         raise HalError(f"layer {layer.name!r} is a {type(layer.spec).__name__}, and has no pages")
+    if isinstance(layer.spec, EntrySpec):
+        raise HalError(f"layer {layer.name!r}: only a step writes a {type(layer.spec).__name__}")
     if layer.owner:
         raise HalError(f"layer {layer.name!r} only reads the cache of {layer.owner.name!r}")
     where = _locations(locations, layer.group.count * layer.group.page_size, context)

@@ -9,14 +9,17 @@ from torch.compiler import is_dynamo_compiling
 from hal.errors import HalError
 from hal.ops.attention import Attention, AttentionCall
 from hal.ops.base import Call
+from hal.ops.compressor import CompressCall, Compressor
 from hal.ops.conv import CausalConv, ConvCall
 from hal.ops.delta import DeltaCall, GatedDelta
+from hal.ops.indexer import Indexer, SelectCall
 from hal.ops.latent import Expand, LatentAttention, LatentCall
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
 from hal.ops.paged import Scale
 from hal.ops.ragged import RaggedAttention, RaggedCall
 from hal.ops.scan import ScanCall
+from hal.ops.sparse import SparseAttention, SparseCall
 from hal.runtime.dispatch import Dispatcher
 from hal.runtime.operators import Tracer
 
@@ -27,8 +30,8 @@ class Step:
     """What `Runtime.plan` returns. It works until its lane is planned again.
 
     T is packed tokens and H heads. Activations have the runtime's dtype, may be views, and may be
-    longer than the batch. Parameters, `dt`, `g` and `beta` may be float32, bfloat16 or float16.
-    An LSE is natural-log float32 [T, H].
+    longer than the batch. Parameters, `dt`, `g`, `beta` and `weights` may be float32, bfloat16 or
+    float16. An LSE is natural-log float32 [T, H].
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -117,6 +120,46 @@ class Step:
         """
         call = LatentCall(q_nope, q_rope, latent, k_rope, w_uk, w_uv, expand, latent_scale)
         return self._runner().attend(layer, LatentAttention, call, out, return_lse)
+
+    @overload
+    def sparse_attention(
+        self, layer: str, q: Tensor, k: Tensor | None = ..., v: Tensor | None = ..., *,
+        indices: Tensor | None = ..., sinks: Tensor | None = ..., out: Tensor | None = ...,
+        return_lse: Literal[False] = ...,
+    ) -> Tensor: ...
+    @overload
+    def sparse_attention(
+        self, layer: str, q: Tensor, k: Tensor | None = ..., v: Tensor | None = ..., *,
+        indices: Tensor | None = ..., sinks: Tensor | None = ..., out: Tensor | None = ...,
+        return_lse: Literal[True],
+    ) -> WithLse: ...
+    def sparse_attention(
+        self, layer: str, q: Tensor, k: Tensor | None = None, v: Tensor | None = None, *,
+        indices: Tensor | None = None, sinks: Tensor | None = None, out: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> Tensor | WithLse:
+        """q [T, H, D], k [T, Hkv, D], v [T, Hkv, Dv], indices int32 [T, top_k], sinks [H]
+        -> [T, H, Dv].
+
+        `indices` number the entries of the token's own sequence. With `shared_kv` there is no v.
+        Without k it only attends.
+        """
+        call = SparseCall(q, k, v, indices, sinks)
+        return self._runner().attend(layer, SparseAttention, call, out, return_lse)
+
+    def select(
+        self, layer: str, q: Tensor, k: Tensor | None, weights: Tensor, *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """q [T, H, D], k [T, D], weights [T, H] -> int32 [T, top_k]. Without k it only selects."""
+        return self._runner().run(layer, Indexer, SelectCall(q, k, weights), out)
+
+    def compress(
+        self, layer: str, x: Tensor, gates: Tensor | None = None, bias: Tensor | None = None, *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x and gates [T, W], bias [ratio, W] -> [T, C]. W is C, or with `overlap` 2·C."""
+        return self._runner().run(layer, Compressor, CompressCall(x, gates, bias), out)
 
     def causal_conv(
         self, layer: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, *,
