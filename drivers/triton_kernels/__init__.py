@@ -14,6 +14,7 @@ from .delta.hopper.host import HopperDeltaPrefill
 from .delta.prefill import TritonDeltaPrefill
 from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
+from .sparse.write import TritonEntryWrite
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonWrite,
@@ -22,6 +23,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonRagged,
     TritonAbsorbed,
     TritonMerge,
+    TritonEntryWrite,
     TritonConv,
     TritonScanPrefill,
     TritonScanDecode,

@@ -45,6 +45,7 @@ TYPE_NAMES = {
     torch.float8_e5m2: "fp8e5",
     torch.int32: "i32",
     torch.int16: "i16",
+    torch.uint8: "u8",
 }
 FLOAT_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ABSENT = 3

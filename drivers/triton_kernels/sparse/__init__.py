@@ -1,0 +1,1 @@
+"""Pages of entries: writing them, attending to chosen ones, and pooling them."""
