@@ -5,7 +5,7 @@
 
 Both sides run the same loaded model, greedily, in turns. A time is the best of the repeats of a
 whole call, with its prefill. hal's first call is shown apart, since it compiles kernels and
-captures graphs.
+captures graphs. The log-probabilities of each side's first call are checked.
 """
 
 import argparse
@@ -30,7 +30,6 @@ import hal.engines
 from .serving.setups import MODELS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHECKED_TOKENS = 8
 # With these, transformers runs compiled convolutions and recurrences in place of plain torch.
 KERNEL_PACKAGES = ("causal_conv1d", "mamba_ssm", "fla")
 # For --tiny, which tries this script without a GPU.
@@ -119,13 +118,14 @@ def baseline_kernels(model: Any) -> str:
 def error(model: Any, inputs: dict[str, Tensor], output: Any) -> float:
     """The root mean square error of log-probabilities, against an uncached forward of each of the
     first and the last row alone, on the tokens that were generated."""
-    logprobs, differences = torch.stack(output.logits, dim=1).log_softmax(-1), []
-    for row in sorted({0, len(logprobs) - 1}):
+    differences = []
+    for row in sorted({0, len(output.sequences) - 1}):
+        logprobs = torch.stack([step[row] for step in output.logits]).log_softmax(-1)
         padding = int((inputs["attention_mask"][row] == 0).sum())
         ids = output.sequences[row, padding:-1][None]
         with torch.no_grad():
-            logits = model(input_ids=ids, use_cache=False, logits_to_keep=logprobs.shape[1]).logits
-        differences.append(logprobs[row] - logits[0].float().log_softmax(-1))
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(logprobs)).logits
+        differences.append(logprobs - logits[0].float().log_softmax(-1))
     return float(torch.cat(differences).square().mean().sqrt())
 
 
@@ -135,23 +135,23 @@ def compare(
     inputs = workload.inputs(model.config.vocab_size, driver.device)
     sides = {"hal": {"custom_generate": hal.engines.generate, "driver": driver}, "plain": {}}
 
-    def timed(side: str, new: int, **options: Any) -> tuple[float, Any]:
+    def timed(side: str, **options: Any) -> tuple[float, Any]:
         if driver.device.type != "cpu":
             torch.accelerator.synchronize()
         start = clock()
-        output = model.generate(**inputs, max_new_tokens=new, **sides[side], **options)
+        output = model.generate(**inputs, max_new_tokens=workload.new, **sides[side], **options)
         if driver.device.type != "cpu":
             torch.accelerator.synchronize()
         return clock() - start, output
 
     result: dict[str, Any] = {"workload": str(workload)}
     for side in sides:  # This also warms it up.
-        checked = min(CHECKED_TOKENS, workload.new)
-        seconds, output = timed(side, checked, output_logits=True, return_dict_in_generate=True)
+        seconds, output = timed(side, output_logits=True, return_dict_in_generate=True)
         result[side] = {"first_call": seconds, "error": error(model, inputs, output), "seconds": []}
+        del output  # its logits may take gigabytes
     for _ in range(repeats):
         for side in sides:
-            seconds, tokens = timed(side, workload.new)
+            seconds, tokens = timed(side)
             assert tokens.shape == (workload.prompts, workload.longest + workload.new)
             result[side]["seconds"].append(seconds)
     plain, ours = (min(result[side]["seconds"]) for side in ("plain", "hal"))
