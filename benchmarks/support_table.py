@@ -22,9 +22,15 @@ JOBS = {
     "LatentAttention write": "MLA, cache write",
     "LatentAttention gather": "MLA, gather",
     "Merge merge": "Merge",
+    "Indexer write": "Indexer, cache write",
+    "SparseAttention write": "Sparse attention, cache write",
+    "Compressor write": "Compressor, cache write",
     **{
         f"{spec} {role}": f"{family}, {phase}"
         for spec, family in [
+            ("Indexer", "Indexer"),
+            ("SparseAttention", "Sparse attention"),
+            ("Compressor", "Compressor"),
             ("CausalConv", "Convolution"),
             ("Mamba2", "Mamba2"),
             ("LinearAttention", "Linear attention"),

@@ -43,7 +43,10 @@ class Indexer(EntrySpec):
         q, k = q.double(), k[self.ratio - 1 :: self.ratio].double()
         if self.cache_dtype is not None:
             q, k = (rounded(x, self.cache_dtype, self.head_dim) for x in (q, k))
-        return torch.einsum("ths,th->ts", (q @ k.T).relu(), weights.double())
+        scores = q.new_zeros(len(q), len(k))
+        for head in range(self.heads):
+            scores += weights[:, head, None].double() * (q[:, head] @ k.T).relu()
+        return scores
 
     def reference(self, q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
         """int32 [T, top_k] of one sequence. `q` and `weights` may hold only its last tokens."""

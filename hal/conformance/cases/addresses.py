@@ -45,12 +45,9 @@ def tokens_past_32_bits(trial: Trial, rig: Rig, name: str) -> None:
     def run() -> None:
         work = rig.prepare(Row(rig.sequence(), 66), Row(rig.sequence(2), 2), Row(rig.sequence(), 5))
         inputs = work.inputs[name]
-        shapes = [tensor.shape for tensor in inputs.values()] + [
-            rig.output_shape(name, work.tokens)
-        ]
-        *views, out = far_apart(
-            [(s[1:], rig.dtype) for s in shapes], work.tokens, 2**26, rig.device
-        )
+        forms = [(tuple(tensor.shape[1:]), tensor.dtype) for tensor in inputs.values()]
+        forms.append((rig.output_shape(name, work.tokens)[1:], rig.output_dtype(name)))
+        *views, out = far_apart(forms, work.tokens, 2**26, rig.device)
         spread = {key: view.copy_(inputs[key]) for key, view in zip(inputs, views)}
         rig.verify(work, {name: rig.call(rig.plan(work.batch), name, spread, out=poison(out))})
 

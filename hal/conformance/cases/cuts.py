@@ -56,7 +56,7 @@ def a_continuation_keeps_its_history(rig: Rig, cuts: tuple[int, ...]) -> None:
 
 
 @case()
-@each("name", ["attention", "window", "mla"])
+@each("name", ["attention", "window", "mla", "indexer-fp8", "sparse-compressed"])
 def rows_longer_than_any_tile(rig: Rig) -> None:
     sequence = rig.sequence(133)
     for new in (131, 1, 3):

@@ -23,7 +23,7 @@ from hal.conformance.trial import Trial
 
 
 @case()
-@each("name", [*CACHED, "attention-fp8"])
+@each("name", [*CACHED, "attention-fp8", "indexer-fp8", "sparse-fp8"])
 def parts_interleaved_at_an_odd_page_stride(trial: Trial, name: str) -> None:
     allocator = Interleaved(trial.driver.device, gap=3)
     rig = trial.open(name, allocate=allocator)
@@ -104,7 +104,7 @@ def a_runtime_without_caches_refuses_to_run(trial: Trial) -> None:
 
 
 @case()
-@each("name", ["attention", "window", "attention-fp8"])
+@each("name", ["attention", "window", "attention-fp8", "indexer-fp8", "sparse"])
 def a_shared_cache_is_written_once_and_read_twice(trial: Trial, name: str) -> None:
     rig = trial.open(
         layers=dict.fromkeys(["first", "second"], trial.layer(name)), shared={"second": "first"}

@@ -28,7 +28,7 @@ BUCKET = hal.Bucket(rows=6, tokens=24, max_new=4)
 
 
 @case()
-@each("name", [*PAGED, "window", "attention-odd"])
+@each("name", [*PAGED, "window", "attention-odd", "indexer", "sparse-compressed"])
 def a_skewed_batch_of_short_rows(trial: Trial, name: str) -> None:
     """A kernel that shares keys evenly cuts the long row often, and gives others several rows."""
     rig = trial.open(name, num_pages=64)
@@ -108,6 +108,7 @@ def random_batches(rig: Rig, count: int) -> Iterator[hal.Batch]:
 def random_batches_neither_compile_nor_wait(trial: Trial) -> None:
     rig = trial.open(*SERVED, num_pages=LIMITS.rows * LIMITS.context // 8)
     inputs = rig.prepare(Row(rig.sequence(), LIMITS.tokens)).inputs
+    inputs["sparse"]["indices"].fill_(-1)  # the only ones that are legal at every position
     compiled: list[str] = []
     if "triton" in sys.modules:
         knobs = importlib.import_module("triton.knobs")

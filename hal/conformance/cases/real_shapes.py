@@ -1,16 +1,23 @@
 """The layers of real models, at lengths that fill the device, with references computed on it."""
 
 import math
+from dataclasses import replace
 from typing import Any
+
+import torch
 
 import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import PAD, Rig, Row
+from hal.conformance.harness.entry_layers import Compress, Select, Sparse
 from hal.conformance.harness.layers import Conv, Delta, Latent, Linear, Mamba, Paged, Ragged
 from hal.conformance.trial import Trial
 
 LIMITS = hal.Limits(rows=32, tokens=4608, context=8192, drafts=3)
 MLA = hal.LatentAttention(heads=16, latent_dim=512, nope_dim=128, rope_dim=64, value_dim=128)
+FP8 = torch.float8_e4m3fn
+DSA = hal.SparseAttention(128, 1, head_dim=576, value_dim=512, top_k=2048, shared_kv=True)
+V4 = hal.SparseAttention(64, 1, head_dim=512, shared_kv=True)
 REAL = {
     "gqa": Paged(hal.Attention(heads=32, kv_heads=8, head_dim=128)),
     "mqa-window": Paged(hal.Attention(heads=32, kv_heads=2, head_dim=64, window=128, sinks=True)),
@@ -25,6 +32,17 @@ REAL = {
     "lightning": Linear(hal.LinearAttention(heads=64, key_dim=128, value_dim=128)),
     "delta": Delta(hal.GatedDelta(heads=32, key_heads=16, key_dim=128, value_dim=128)),
     "delta-channel": Delta(hal.GatedDelta(32, 32, key_dim=128, value_dim=128, per_channel=True)),
+    "indexer": Select(hal.Indexer(heads=64, head_dim=128, top_k=2048, cache_dtype=FP8)),
+    "indexer-groups": Select(hal.Indexer(heads=4, head_dim=128, top_k=512, ratio=4)),
+    "sparse-latent": Sparse(DSA),
+    "sparse-fp8": Sparse(replace(DSA, cache_dtype=FP8, rope_dim=64)),
+    "sparse-gqa": Sparse(hal.SparseAttention(heads=32, kv_heads=2, head_dim=256, top_k=2051)),
+    "sparse-window": Sparse(replace(V4, window=128, sinks=True)),
+    "sparse-compressed": Sparse(
+        replace(V4, ratio=128, cache_dtype=FP8, scale_block=64, rope_dim=64)
+    ),
+    "compressor": Compress(hal.Compressor(channels=512, ratio=4, overlap=True)),
+    "compressor-128": Compress(hal.Compressor(channels=512, ratio=128)),
 }
 
 

@@ -16,6 +16,7 @@ from hal.conformance.harness import (
     Rig,
     Row,
     assert_names,
+    assert_same_bits,
     poisoned,
 )
 from hal.conformance.trial import Trial
@@ -87,6 +88,12 @@ BAD_SPECS = [
     ("mamba2", {"dt_limit": (0.5, 0.25)}, [0.5, 0.25]),
     ("delta", {"heads": 7, "key_heads": 3}, [7, 3]),
     ("linear", {"state_dtype": torch.int32}, ["int32"]),
+    ("indexer", {"top_k": 0}, ["top_k", 0]),
+    ("indexer", {"cache_dtype": torch.int8}, ["int8"]),
+    ("sparse", {"window": 4}, ["window", "top_k"]),
+    ("sparse", {"kv_heads": 2, "shared_kv": True}, ["kv_heads", 2]),
+    ("sparse-fp8", {"scale_block": 24}, ["scale_block", 24]),
+    ("compressor", {"ratio": -4}, ["ratio", -4]),
 ]
 BAD_OPTIONS = [
     ({"dtype": torch.float64}, ["float64"]),
@@ -166,7 +173,7 @@ def open_refuses_an_option(trial: Trial, options: dict[str, Any], named: list[An
 def a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig: Rig, name: str) -> None:
     work = rig.prepare(Row(rig.sequence(), 11), Row(rig.sequence(), 2))
     step, inputs = rig.plan(work.batch), work.inputs[name]
-    out = poisoned(rig.output_shape(name, 13), rig.dtype, rig.device)
+    out = poisoned(rig.output_shape(name, 13), rig.output_dtype(name), rig.device)
     other = torch.float16 if rig.dtype == torch.float32 else torch.float32
 
     def refusing(**wrong: Any) -> hal.HalError:
@@ -185,7 +192,7 @@ def a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig: Rig, name: str) ->
                 refusing(**{key: tensor.to(other)}), key, str(other).removeprefix("torch.")
             )
     assert not work.image.changes()
-    assert out.isnan().all()
+    assert_same_bits(out, poisoned(out.shape, out.dtype, rig.device))
     rig.verify(work, rig.forward(step, work.inputs))
 
 
@@ -201,6 +208,13 @@ def a_call_refuses_each_wrong_tensor_and_can_be_repeated(rig: Rig, name: str) ->
         ("attention-fp8", {"v_scale": 0.0}, "v_scale"),
         ("window", {"sinks": None}, "sinks"),
         ("mla", {"latent_scale": 0.5}, "latent_scale"),
+        ("sparse", {"indices": None}, "indices"),
+        ("sparse", {"sinks": torch.zeros(4)}, "sinks"),
+        ("sparse", {"v": None}, "v"),
+        ("sparse-latent", {"v": torch.zeros(3, 1, 32)}, "v"),
+        ("sparse-compressed", {"indices": torch.zeros(3, 8, dtype=torch.int32)}, "indices"),
+        ("compressor", {"gates": None}, "gates"),
+        ("compressor-mean", {"bias": torch.zeros(3, 24)}, "bias"),
     ],
 )
 def no_argument_is_ignored(trial: Trial, name: str, wrong: dict[str, Any], named: str) -> None:

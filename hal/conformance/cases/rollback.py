@@ -46,7 +46,7 @@ def withdrawn_tokens_leave_no_trace(rig: Rig, name: str, new: int) -> None:
     def after_rollback(factor: int) -> object:
         def alter_drafts(row: Row, tokens: dict[str, Tokens]) -> None:
             for tensor in tokens[name].values():
-                tensor[-3:] *= factor
+                tensor[-3:] *= factor if tensor.is_floating_point() else 1
 
         sequence = rig.sequence(seed=1)
         rig.run(Row(sequence, new, drafts=3), edit=alter_drafts)

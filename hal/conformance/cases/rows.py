@@ -12,6 +12,7 @@ import hal
 from hal.conformance.case import case, each
 from hal.conformance.harness import (
     CACHED,
+    ENTRIES,
     FAMILIES,
     LIMITS,
     PAD,
@@ -70,7 +71,7 @@ def a_long_row_in_any_company(trial: Trial, name: str, company: str) -> None:
 
 
 @case()
-@each("name", PAGED)
+@each("name", [*PAGED, *ENTRIES])
 @each("new", [1, 6])
 def a_row_reads_pages_that_another_writes_in_the_same_step(rig: Rig, new: int) -> None:
     writer, reader = rig.sequence(seed=5), rig.sequence(seed=5)

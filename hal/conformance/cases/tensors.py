@@ -8,6 +8,7 @@ from hal.conformance.case import case, each
 from hal.conformance.harness import (
     FAMILIES,
     PAD,
+    STATEFUL,
     Rig,
     Row,
     Work,
@@ -16,6 +17,7 @@ from hal.conformance.harness import (
     poisoned,
 )
 from hal.conformance.harness.views import LAYOUTS, widen_heads
+from hal.utils.tensors import as_integers
 
 EVERY_CALL = [*FAMILIES, "mla-expand"]
 
@@ -35,7 +37,7 @@ def views_into_a_fused_projection(rig: Rig, name: str, layout: str) -> None:
 
 
 @case()
-@each("name", ["mla", "conv", "mamba2", "linear", "window"])
+@each("name", ["mla", "conv", "mamba2", "linear", "window", "sparse-window", "compressor"])
 def parameters_may_be_views(rig: Rig, name: str) -> None:
     """MLA's weights are slices of one matrix, and transposed in some engines."""
     views: dict[str, Any] = {
@@ -51,21 +53,21 @@ def parameters_may_be_views(rig: Rig, name: str) -> None:
 @each("margin", [0, 3])
 def out_is_filled_and_nothing_around_it(rig: Rig, name: str, margin: int) -> None:
     work = mixed_work(rig, spare=2)
-    shape = rig.output_shape(name, work.tokens + 2)
-    memory = poisoned((shape[0] + 2, *shape[1:-1], shape[-1] + 2 * margin), rig.dtype, rig.device)
+    shape, dtype = rig.output_shape(name, work.tokens + 2), rig.output_dtype(name)
+    memory = poisoned((shape[0] + 2, *shape[1:-1], shape[-1] + 2 * margin), dtype, rig.device)
     out = memory[1:-1, ..., margin : margin + shape[-1]]
     result, _ = rig.call(rig.plan(work.batch), name, work.inputs[name], lse=False, out=out)
     assert (result.data_ptr(), result.shape) == (out.data_ptr(), out.shape)
     tail = out[work.tokens :]
-    assert (tail.isnan() | (tail == 0)).all()
+    assert ((as_integers(tail) == -1) | (tail == 0)).all()
     tail.zero_()
     rig.verify(work, {name: (out, None)})
     poison(out)
-    assert_same_bits(memory, poisoned(memory.shape, rig.dtype, rig.device))
+    assert_same_bits(memory, poisoned(memory.shape, dtype, rig.device))
 
 
 @case()
-@each("name", ["window", "mla", "conv", "mamba2", "linear", "delta", "delta-channel"])
+@each("name", ["window", "mla", *STATEFUL, "delta-channel", "indexer", "sparse-odd", "compressor"])
 @each("other", [0, 1])
 def parameters_in_the_other_float_types(rig: Rig, other: int) -> None:
     types = [each for each in (torch.float32, torch.bfloat16, torch.float16) if each != rig.dtype]

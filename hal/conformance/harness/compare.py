@@ -21,10 +21,17 @@ def assert_close(
     """Bound the error of each entry along the first axis, so that one bad token cannot hide.
 
     Rounding follows the size of the terms and not of their sum, so an entry that cancels is
-    measured against the median entry of `peers`, by default those of `want`.
+    measured against the median entry of `peers`, by default those of `want`. Integers are exact.
     """
     assert got.shape == want.shape, f"{what}: shape {tuple(got.shape)}, not {tuple(want.shape)}"
     if not want.numel():
+        return
+    if not want.is_floating_point():
+        bad = (got.to(want.device) != want).reshape(len(want), -1).any(1).nonzero().flatten()
+        assert not len(bad), (
+            f"{what}: {len(bad)} of {len(want)} entries differ, first {int(bad[0])}: "
+            f"{got[bad[0]].tolist()!s:.200}, not {want[bad[0]].tolist()!s:.200}"
+        )
         return
     want = want.double().reshape(len(want), -1)
     got = got.to(want.device).double().reshape(want.shape)

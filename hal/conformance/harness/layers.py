@@ -14,7 +14,7 @@ Arguments: TypeAlias = dict[str, Any]
 Result: TypeAlias = tuple[Tensor, Tensor | None]  # output and LSE
 
 
-def _normal(generator: torch.Generator, *shape: int) -> Tensor:
+def normal(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.randn(shape, generator=generator)
 
 
@@ -28,7 +28,7 @@ def _storable(values: Tensor, cache_dtype: torch.dtype, scale: float | None) -> 
     return scaled.to(cache_dtype).float() * scale
 
 
-def _last(tensor: Tensor, count: int) -> Tensor:
+def last(tensor: Tensor, count: int) -> Tensor:
     return tensor[len(tensor) - count :]
 
 
@@ -60,6 +60,10 @@ class Layer(ABC):
     @abstractmethod
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         """The arguments that have an entry per token."""
+
+    def tokens_after(self, generator: torch.Generator, past: int, count: int) -> Tokens:
+        """The same, for a layer whose legal inputs depend on their position."""
+        return self.tokens(generator, count)
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         """The arguments that stay the same from step to step."""
@@ -99,13 +103,13 @@ class Ragged(Layer):
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         return {
-            "q": _normal(generator, count, spec.heads, spec.head_dim),
-            "k": _normal(generator, count, spec.kv_heads, spec.head_dim),
-            "v": _normal(generator, count, spec.kv_heads, spec.value_dim or spec.head_dim),
+            "q": normal(generator, count, spec.heads, spec.head_dim),
+            "k": normal(generator, count, spec.kv_heads, spec.head_dim),
+            "v": normal(generator, count, spec.kv_heads, spec.value_dim or spec.head_dim),
         }
 
     def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
-        return self._reference(*(_last(history[name], new) for name in "qkv"))
+        return self._reference(*(last(history[name], new) for name in "qkv"))
 
 
 @dataclass(frozen=True)
@@ -129,19 +133,19 @@ class Paged(Ragged):
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         scales = {"k_scale": self.k_scale, "v_scale": self.v_scale} if self.k_scale else {}
-        sinks = {"sinks": 1 + _normal(generator, self.spec.heads)} if self.spec.sinks else {}
+        sinks = {"sinks": 1 + normal(generator, self.spec.heads)} if self.spec.sinks else {}
         return scales | sinks
 
     def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
         q, k, v = (history[name] for name in "qkv")
-        return self._reference(_last(q, new), k, v, sinks=parameters.get("sinks"))
+        return self._reference(last(q, new), k, v, sinks=parameters.get("sinks"))
 
     def exported(self, history: Tokens, parameters: Arguments) -> dict[str, Tensor]:
         length = len(history["k"])
         kept = length - self.first_seen(length)
         return {
-            "k": _last(history["k"], kept) / (self.k_scale or 1),
-            "v": _last(history["v"], kept) / (self.v_scale or 1),
+            "k": last(history["k"], kept) / (self.k_scale or 1),
+            "v": last(history["v"], kept) / (self.v_scale or 1),
         }
 
 
@@ -159,18 +163,18 @@ class Latent(Layer):
 
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
-        latent = _normal(generator, count, spec.latent_dim)
+        latent = normal(generator, count, spec.latent_dim)
         return {
-            "q_nope": _normal(generator, count, spec.heads, spec.nope_dim),
-            "q_rope": _normal(generator, count, spec.heads, spec.rope_dim),
+            "q_nope": normal(generator, count, spec.heads, spec.nope_dim),
+            "q_rope": normal(generator, count, spec.heads, spec.rope_dim),
             "latent": _storable(latent, spec.cache_dtype, self.latent_scale),
-            "k_rope": _normal(generator, count, spec.rope_dim),
+            "k_rope": normal(generator, count, spec.rope_dim),
         }
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         spec = self.spec
         weights = {
-            name: _normal(generator, spec.heads, dim, spec.latent_dim) * spec.latent_dim**-0.5
+            name: normal(generator, spec.heads, dim, spec.latent_dim) * spec.latent_dim**-0.5
             for name, dim in (("w_uk", spec.nope_dim), ("w_uv", spec.value_dim))
         }
         return weights | ({"latent_scale": self.latent_scale} if self.latent_scale else {})
@@ -186,7 +190,7 @@ class Latent(Layer):
         return super().call(step, name, extra | arguments, lse)
 
     def expected(self, history: Tokens, parameters: Arguments, new: int) -> Result:
-        queries = (_last(history[name], new) for name in ("q_nope", "q_rope"))
+        queries = (last(history[name], new) for name in ("q_nope", "q_rope"))
         weights = parameters["w_uk"], parameters["w_uv"]
         return self._reference(*queries, history["latent"], history["k_rope"], *weights)
 
@@ -220,11 +224,11 @@ class Conv(Recurrent):
     method = "causal_conv"
 
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
-        return {"x": _normal(generator, count, self.spec.channels)}
+        return {"x": normal(generator, count, self.spec.channels)}
 
     def parameters(self, generator: torch.Generator) -> Arguments:
-        weight = {"weight": _normal(generator, self.spec.channels, self.spec.width) / 2}
-        return weight | ({"bias": _normal(generator, self.spec.channels)} if self.bias else {})
+        weight = {"weight": normal(generator, self.spec.channels, self.spec.width) / 2}
+        return weight | ({"bias": normal(generator, self.spec.channels)} if self.bias else {})
 
 
 @dataclass(frozen=True)
@@ -237,18 +241,18 @@ class Mamba(Recurrent):
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         tokens = {
-            "x": _normal(generator, count, spec.heads, spec.head_dim),
-            "dt": _normal(generator, count, spec.heads) - 1,
-            "B": _normal(generator, count, spec.groups, spec.state_size),
-            "C": _normal(generator, count, spec.groups, spec.state_size),
+            "x": normal(generator, count, spec.heads, spec.head_dim),
+            "dt": normal(generator, count, spec.heads) - 1,
+            "B": normal(generator, count, spec.groups, spec.state_size),
+            "C": normal(generator, count, spec.groups, spec.state_size),
         }
         if "z" in self.options:
-            tokens["z"] = _normal(generator, count, spec.heads, spec.head_dim)
+            tokens["z"] = normal(generator, count, spec.heads, spec.head_dim)
         return tokens
 
     def parameters(self, generator: torch.Generator) -> Arguments:
         heads = self.spec.heads
-        optional = {"D": _normal(generator, heads), "dt_bias": _normal(generator, heads) / 2}
+        optional = {"D": normal(generator, heads), "dt_bias": normal(generator, heads) / 2}
         # The first head remembers hundreds of tokens, so a wrong state stays visible.
         decay = {"A": -torch.logspace(-2, 0, heads)}
         return decay | {name: value for name, value in optional.items() if name in self.options}
@@ -261,9 +265,9 @@ class Linear(Recurrent):
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         return {
-            "q": _normal(generator, count, spec.heads, spec.key_dim),
-            "k": _normal(generator, count, spec.heads, spec.key_dim) * spec.key_dim**-0.5,
-            "v": _normal(generator, count, spec.heads, spec.value_dim),
+            "q": normal(generator, count, spec.heads, spec.key_dim),
+            "k": normal(generator, count, spec.heads, spec.key_dim) * spec.key_dim**-0.5,
+            "v": normal(generator, count, spec.heads, spec.value_dim),
         }
 
     def parameters(self, generator: torch.Generator) -> Arguments:
@@ -278,13 +282,13 @@ class Delta(Recurrent):
     def tokens(self, generator: torch.Generator, count: int) -> Tokens:
         spec = self.spec
         rates = torch.logspace(-2, 0, spec.heads)[:, None]
-        decays = _normal(generator, count, spec.heads, spec.key_dim if spec.per_channel else 1)
+        decays = normal(generator, count, spec.heads, spec.key_dim if spec.per_channel else 1)
         g = -rates * torch.nn.functional.softplus(decays)
         return {
-            "q": _normal(generator, count, spec.key_heads, spec.key_dim),
+            "q": normal(generator, count, spec.key_heads, spec.key_dim),
             # Keys lean one way, as they do after SiLU, so each token corrects the ones before it.
-            "k": _normal(generator, count, spec.key_heads, spec.key_dim) + 0.5,
-            "v": _normal(generator, count, spec.heads, spec.value_dim),
+            "k": normal(generator, count, spec.key_heads, spec.key_dim) + 0.5,
+            "v": normal(generator, count, spec.heads, spec.value_dim),
             "g": g if spec.per_channel else g[..., 0],
-            "beta": _normal(generator, count, spec.heads).sigmoid(),
+            "beta": normal(generator, count, spec.heads).sigmoid(),
         }

@@ -34,6 +34,10 @@ def _moved(arguments: Arguments, *target: Any) -> Arguments:
     }
 
 
+def _keys_and_values(tokens: Arguments) -> Arguments:
+    return {name: tensor for name, tensor in tokens.items() if name in ("k", "v")}
+
+
 class Rig:
     """A runtime whose free memory holds NaN, as do sentinels around its buffers.
 
@@ -112,7 +116,8 @@ class Rig:
     def read_page(self, name: str, page: int) -> dict[str, Tensor]:
         """A page's tokens in the standard parts, whatever the driver's layout."""
         layer, size = self._paged(name)
-        return dict(layer.access.read_tokens(layer.cache, np.array([page]), 0, size))
+        entries = size // layer.tokens_per_entry
+        return dict(layer.access.read_tokens(layer.cache, np.array([page]), 0, entries))
 
     def edit_token(
         self, name: str, page: int, offset: int, edit: Callable[[dict[str, Tensor]], object]
@@ -168,15 +173,13 @@ class Rig:
     def _draw(self, row: Row) -> dict[str, Tokens]:
         tokens = {}
         for name, layer in self.layers.items():
-            drawn = layer.tokens(row.sequence.generator, row.new)
-            tokens[name] = {
-                argument: tensor.to(
-                    self.home, self.parameter_dtype if argument in layer.any_float else self.dtype
-                )
-                for argument, tensor in drawn.items()
-            }
+            drawn = layer.tokens_after(row.sequence.generator, row.sequence.length, row.new)
+            for argument, tensor in drawn.items():
+                dtype = self.parameter_dtype if argument in layer.any_float else self.dtype
+                drawn[argument] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+            tokens[name] = _moved(drawn, self.home)
         for reader, writer in self.shared.items():
-            tokens[reader].update(k=tokens[writer]["k"], v=tokens[writer]["v"])
+            tokens[reader].update(_keys_and_values(tokens[writer]))
         return tokens
 
     def prepare(self, *rows: Row, spare: int = 0, edit: Edit | None = None) -> Work:
@@ -214,11 +217,14 @@ class Rig:
         history = _moved(layer.tokens(torch.Generator(), 1), self.home)
         return (tokens, *layer.expected(history, self.home_parameters[name], 1)[0].shape[1:])
 
+    def output_dtype(self, name: str) -> torch.dtype:
+        return self.layers[name].spec.output_dtype or self.dtype
+
     def call(
         self, step: hal.Step, name: str, inputs: Arguments, lse: bool = True, **overrides: Any
     ) -> Result:
         """(output, LSE or None) of one layer."""
-        cached = {"k": None, "v": None} if name in self.shared else {}
+        cached = dict.fromkeys(_keys_and_values(inputs)) if name in self.shared else {}
         arguments = inputs | self.parameters[name] | cached | overrides
         with PoisonedAllocations(self._passing, self.driver):
             return self.layers[name].call(step, name, arguments, lse)
@@ -257,7 +263,7 @@ class Rig:
 
     def check_outputs(self, work: Work, outputs: Mapping[str, Result]) -> None:
         for name, (out, lse) in outputs.items():
-            assert out.dtype == self.dtype, f"{name}: the output is {out.dtype}"
+            assert out.dtype == self.output_dtype(name), f"{name}: the output is {out.dtype}"
             lse = None if lse is None else lse.to(self.home)
             work.check(name, self.layers[name], self.home_parameters[name], out.to(self.home), lse)
 

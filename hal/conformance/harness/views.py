@@ -11,6 +11,10 @@ from .memory import poisoned
 
 def fuse_tokens(inputs: Tokens, offset: int) -> Tokens:
     """Columns of one [tokens, width] projection, with `offset` NaNs before each."""
+    integers = {name: x for name, x in inputs.items() if not x.is_floating_point()}
+    if integers and len(integers) < len(inputs):
+        floats = {name: x for name, x in inputs.items() if name not in integers}
+        return fuse_tokens(floats, offset) | fuse_tokens(integers, offset)
     first = next(iter(inputs.values()))
     widths = [-(-math.prod(tensor.shape[1:]) // 16) * 16 + offset for tensor in inputs.values()]
     fused = poisoned((len(first), sum(widths)), first.dtype, first.device).split(widths, dim=1)
