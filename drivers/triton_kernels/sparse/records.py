@@ -62,18 +62,23 @@ def _nearest(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @inline
-def quantise(blocks: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """[n, block] -> the values' bytes, and their float32 scales [n]. F is an `Fp8`."""
-    if blocks.dtype == tl.bfloat16:  # the interpreter would convert its subnormals wrongly
-        blocks = _float(blocks.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+def scaled(blocks: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """[n, block] -> the values in the range of F, an `Fp8`, and their scales [n], in float32."""
     blocks = blocks.to(tl.float32)
     largest = tl.max(_bits(blocks) & MAGNITUDE, 1)
-    finite = largest < INFINITY
     # The ratio of two floats is at most 2^n if their bits differ by at most n in the exponent.
     exponent = tl.maximum((largest - F.largest + (1 << 23) - 1) >> 23, -126)
-    values = _nearest(blocks * _float((127 - exponent) << 23)[:, None], F)
-    values = tl.where(finite[:, None], values, 0x80 if F.unsigned_zero else 0x7F)
-    return values.to(tl.uint8), _float(tl.where(finite, (127 + exponent) << 23, NAN))
+    scales = _float(tl.where(largest < INFINITY, (127 + exponent) << 23, NAN))
+    return blocks * _float((127 - exponent) << 23)[:, None], scales
+
+
+@inline
+def quantise(blocks: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The same with the values rounded, as bytes."""
+    values, scales = scaled(blocks, F)
+    finite = (scales == scales)[:, None]
+    values = tl.where(finite, _nearest(values, F), 0x80 if F.unsigned_zero else 0x7F)
+    return values.to(tl.uint8), scales
 
 
 @inline
