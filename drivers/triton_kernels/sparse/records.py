@@ -64,6 +64,8 @@ def _nearest(x: tl.tensor, F: tl.constexpr) -> tl.tensor:
 @inline
 def scaled(blocks: tl.tensor, F: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """[n, block] -> the values in the range of F, an `Fp8`, and their scales [n], in float32."""
+    if blocks.dtype == tl.bfloat16:  # the interpreter would convert its subnormals wrongly
+        blocks = _float(blocks.to(tl.int16, bitcast=True).to(tl.int32) << 16)
     blocks = blocks.to(tl.float32)
     largest = tl.max(_bits(blocks) & MAGNITUDE, 1)
     # The ratio of two floats is at most 2^n if their bits differ by at most n in the exponent.
