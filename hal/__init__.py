@@ -17,6 +17,7 @@ from hal.ops.latent import LatentAttention
 from hal.ops.linear import LinearAttention
 from hal.ops.mamba2 import Mamba2
 from hal.ops.ragged import RaggedAttention
+from hal.ops.shard import Shard
 from hal.ops.sparse import SparseAttention
 from hal.plugins.driver import Driver
 from hal.plugins.selection import drivers, select
@@ -48,6 +49,7 @@ __all__ = [
     "RaggedAttention",
     "Runtime",
     "Sequence",
+    "Shard",
     "SparseAttention",
     "Spec",
     "Step",

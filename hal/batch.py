@@ -44,7 +44,7 @@ class Batch:
     new: Ints
     """Tokens to compute now."""
     pages: ByGroup[Table] | None = None
-    """Token t lives in `pages[row][t // page_size]`."""
+    """Token t lives in `pages[row][t // page_size]`. A shard's entries cover `ranks` pages."""
     slots: ByGroup[Ints] | None = None
     """Where the row's recurrent state is kept."""
     _: KW_ONLY

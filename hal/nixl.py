@@ -192,8 +192,8 @@ class Endpoint:
 def _units(group: Group, given: Any, start: int, length: int) -> Array:
     if not group.paged:
         return np.array([require_int("slot", given, 0, group.count - 1)])
-    if start % group.page_size:
-        raise HalError(f"start is {start}, and must begin a page of {group.page_size} tokens")
+    if start % (size := group.virtual_page_size):
+        raise HalError(f"start is {start}, and must begin a page of {size} tokens")
     return reached_pages(group, start, length, given)[1]
 
 

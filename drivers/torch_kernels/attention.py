@@ -5,7 +5,8 @@ Padding repeats a row's own last token or key: no row ever touches memory that i
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -67,22 +68,44 @@ def visible_keys(
     return spec.first_reached(position), last
 
 
+def visible_in_shard(
+    spec: hal.Spec, shard: hal.Shard, rows: Rows, which: Array, index: Array | int
+) -> tuple[Array, Array]:
+    """The same among the keys that a shard holds. If it sees none, the last is before the first."""
+    first, last = visible_keys(spec, rows, which, index)
+    if isinstance(spec, hal.RaggedAttention):  # whose keys start at the new tokens
+        return first, shard.held(last + 1) - shard.held(rows.past[which]) - 1
+    return shard.held(first), shard.held(last + 1) - 1
+
+
 class _Softmax(Kernel[S]):
+    features: ClassVar[tuple[str, ...]] = ("shard",)
     soft_cap: float | None = None
 
     def cells(self, rows: Rows, which: Array, positions: Array) -> Cells:
         return locate(rows, which, positions, self)
 
     def plan(self, rows: Rows) -> list[Group]:
-        reached, _ = visible_keys(self.spec, rows, np.arange(len(rows.new)), 0)
-        keys = rows.past + rows.new - reached
+        every = np.arange(len(rows.new))
+        if (shard := getattr(self.spec, "shard", None)) is None:
+            visible = partial(visible_keys, self.spec, rows)
+            reached = visible(every, 0)[0]
+            keys = rows.past + rows.new - reached
+            similar = similar_rows(rows.new, keys)
+        else:
+            visible = partial(visible_in_shard, self.spec, shard, rows)
+            reached = visible(every, 0)[0]
+            keys = visible(every, rows.new - 1)[1] + 1 - reached
+            # Rows without keys go apart, since they have none for the padding to repeat.
+            kinds = every[keys == 0], every[keys > 0]
+            similar = (x[alike] for x in kinds for alike in similar_rows(rows.new[x], keys[x]))
         groups = []
-        for alike in similar_rows(rows.new, keys):
+        for alike in similar:
             which = alike[:, None]
             new, count = rows.new[which], keys[which]
             query = np.arange(new.max())
             index = np.minimum(query, new - 1)
-            first, last = (x - reached[which] for x in visible_keys(self.spec, rows, which, index))
+            first, last = (x - reached[which] for x in visible(which, index))
             positions = reached[which] + np.minimum(np.arange(count.max()), count - 1)
             groups.append(
                 Group(
@@ -141,20 +164,22 @@ class _Softmax(Kernel[S]):
 
 class TorchAttention(_Softmax[hal.Attention]):
     name = "torch-attention"
-    features = ("chunk", "bidirectional")
+    features = ("chunk", "bidirectional", "shard")
     specs = (hal.Attention,)
     roles = ("long", "short")
 
     def __init__(self, setup: Any) -> None:
         super().__init__(setup)
         self.soft_cap = self.spec.soft_cap
+        self._counts_sinks = self.spec.shard is None or self.spec.shard.rank == 0
 
     @without_autocast
     def run(self, plan: list[Group], call: AttentionCall, cache: Cache, workspace: Tensor) -> None:
         for group in plan:
             k = read(cache["k"], group.cells, call.k_scale)
             v = read(cache["v"], group.cells, call.v_scale)
-            self.attend(group, call.q[group.tokens], k, v, call, call.sinks)
+            sinks = call.sinks if self._counts_sinks else None
+            self.attend(group, call.q[group.tokens], k, v, call, sinks)
 
 
 class TorchAbsorbed(_Softmax[hal.LatentAttention]):

@@ -98,7 +98,7 @@ def count_units(
 def _window_pages(group: Group, sequences: int, limits: Limits) -> int:
     """For so many sequences, and the new tokens of a step, of which each row may begin a page."""
     decoding = sequences * group.held_by_a_sequence(limits.context, limits.drafts)
-    return decoding + limits.tokens // group.page_size + limits.rows
+    return decoding + limits.tokens // group.virtual_page_size + limits.rows
 
 
 def share_memory(

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from hal.cache.access import Access, StandardAccess
-from hal.errors import HalError, require_int
+from hal.errors import HalError, require_int, require_multiple
 from hal.limits import Limits
 from hal.ops.attention import Attention
 from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
 from hal.ops.paged import PagedSpec
+from hal.ops.shard import Shard, shard_of
 from hal.ops.span import SPAN
 from hal.plugins.driver import Driver
 from hal.utils.fields import ByGroup, for_group
@@ -29,6 +30,9 @@ class Group:
     window: int | None = None  # the widest of its layers
     chunk: int | None = None  # if all its layers attend in chunks of that size; then also `window`
     bare: str | None = None  # a layer that is bound without its ring, so cannot take drafts
+    shard: Shard | None = None  # of all its layers
+    # The tokens that an entry of a page table covers: `page_size` on each of a shard's ranks.
+    virtual_page_size: int = 1
 
     @property
     def unit(self) -> str:
@@ -51,11 +55,11 @@ class Group:
         """The most pages or slots that one holds while it decodes."""
         if not self.paged:
             return 1
-        pages = -(-context // self.page_size)
+        pages = -(-context // self.virtual_page_size)
         if self.window is None:
             return pages
         # A step reaches window + drafts tokens, of which the first may end a page.
-        return min(pages, 1 - (1 - self.window - drafts) // self.page_size)
+        return min(pages, 1 - (1 - self.window - drafts) // self.virtual_page_size)
 
 
 @dataclass(eq=False)
@@ -74,6 +78,11 @@ class Layer:
     @property
     def tokens_per_entry(self) -> int:
         return self.spec.tokens_per_entry if isinstance(self.spec, PagedSpec) else 1
+
+    def entries(self, tokens: int) -> int:
+        """How many entries it stores for a sequence's first `tokens`."""
+        shard = shard_of(self.spec)
+        return int(shard.held(tokens)) if shard else tokens // self.tokens_per_entry
 
     @property
     def bare(self) -> bool:
@@ -132,6 +141,7 @@ def arrange(
             group.window = None if None in windows else max(w for w in windows if w)
             chunks = {_chunk_of(layer.spec) for layer in group.layers}
             group.chunk = chunks.pop() if len(chunks) == 1 else None
+            _set_shard(group)
         for layer in group.layers:
             layer.parts = dict(driver.layout(layer.spec, limits, dtype, group.page_size))
             layer.standard = Driver.layout(driver, layer.spec, limits, dtype, group.page_size)
@@ -162,6 +172,21 @@ def window_of(spec: Spec) -> int | None:
 
 def _chunk_of(spec: Spec) -> int | None:
     return spec.chunk if isinstance(spec, Attention) else None
+
+
+def _set_shard(group: Group) -> None:
+    first, size = group.layers[0], group.page_size
+    shard = group.shard = shard_of(first.spec)
+    for layer in group.layers:
+        if shard_of(layer.spec) != shard:
+            raise HalError(
+                f"cache group {group.name!r} has one page table, but layer {first.name!r} has "
+                f"shard={shard} and {layer.name!r} has shard={shard_of(layer.spec)}"
+            )
+    if shard is not None:
+        require_multiple("page_size", size, "shard.interleave", shard.interleave)
+        size = require_int("page_size * shard.ranks", size * shard.ranks)
+    group.virtual_page_size = size
 
 
 def _default_page_size(driver: Driver, spec: Spec, limits: Limits, dtype: torch.dtype) -> int:

@@ -158,8 +158,7 @@ class Transfer:
         if isinstance(layer.spec, StateSpec):
             return {"state": layer.spec.exported_part(self._dtype)}
         assert isinstance(layer.spec, PagedSpec)
-        ratio = layer.tokens_per_entry
-        count = length // ratio - max(start, layer.spec.first_reached(length)) // ratio
+        count = layer.entries(length) - layer.entries(max(start, layer.spec.first_reached(length)))
         return {name: Part((count, *x.shape[1:]), x.dtype) for name, x in layer.standard.items()}
 
     def _places(self, length: int, portion: Portion, pages: Any, slot: Any) -> Iterator[_Place]:
@@ -177,7 +176,7 @@ class Transfer:
             for layer in group.owners:
                 place = _Place(layer, self._forms(layer, length, portion.start))
                 if group.paged:
-                    end = (length - skipped) // layer.tokens_per_entry
+                    end = layer.entries(length) - layer.entries(skipped)
                     yield place._replace(pages=table, first=end - place.entries)
                 else:
                     yield place._replace(slot=given)
@@ -189,7 +188,7 @@ def _key(layer: Layer, part: str) -> str:
 
 def reached_pages(group: Group, start: int, length: int, pages: Any) -> tuple[int, Array]:
     """The pages from `start` on that the next token can reach, after the tokens before them."""
-    size, first = group.page_size, max(start, group.first_reached(length))
+    size, first = group.virtual_page_size, max(start, group.first_reached(length))
     if first == length:
         return first, np.zeros(0, np.int64)
     pages, needed = on_host("pages", pages), -(-length // size)

@@ -1,7 +1,7 @@
 """Causal softmax attention over a paged cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,7 @@ from hal.errors import HalError, require_multiple, require_positive
 from hal.limits import Limits
 from hal.ops.base import Arg, Call, Part, Spec
 from hal.ops.paged import PagedSpec, Scale, check_cache_dtype, check_scale
+from hal.ops.shard import Shard, check_shard
 from hal.ops.softmax import dense_attention
 
 
@@ -65,6 +66,9 @@ class Attention(GroupedHeads, PagedSpec):
 
     With a `chunk`, the token at t sees only positions s with s // chunk == t // chunk. A layer that
     is `bidirectional` also lets a token see the later ones in its range of `Batch.bidirectional`.
+
+    With a `shard` it stores and attends to only that rank's tokens, and only rank 0 counts the
+    sinks. The ranks' results, merged by LSE, are the layer's.
     """
 
     window: int | None = None
@@ -73,9 +77,10 @@ class Attention(GroupedHeads, PagedSpec):
     cache_dtype: torch.dtype | None = None
     chunk: int | None = None
     bidirectional: bool = False
+    shard: Shard | None = field(default=None, kw_only=True)
 
     call_type: ClassVar[type[Call]] = AttentionCall
-    unstored_fields: ClassVar[tuple[str, ...]] = ("chunk", "bidirectional")
+    unstored_fields: ClassVar[tuple[str, ...]] = ("chunk", "bidirectional", "shard")
     scaled_parts: ClassVar[tuple[str, ...]] = ("k", "v")
 
     def reference(
@@ -89,7 +94,8 @@ class Attention(GroupedHeads, PagedSpec):
     ) -> tuple[Tensor, Tensor]:
         """(out, lse) of one sequence in float64. `q` may hold only its last tokens.
 
-        `bidirectional` has the sequence's ranges, each (start, end).
+        `bidirectional` has the sequence's ranges, each (start, end). With a `shard`, `k` and `v`
+        still hold every token, and the result is that rank's part.
         """
         return dense_attention(
             q,
@@ -101,6 +107,7 @@ class Attention(GroupedHeads, PagedSpec):
             bidirectional=bidirectional if self.bidirectional else (),
             soft_cap=self.soft_cap,
             sinks=sinks,
+            shard=self.shard,
         )
 
     @property
@@ -124,6 +131,7 @@ class Attention(GroupedHeads, PagedSpec):
             if self.window is not None or self.bidirectional:
                 raise HalError("a layer with a chunk can have no window, and is not bidirectional")
         check_cache_dtype(self.cache_dtype)
+        check_shard(self.shard)
 
     def arguments(self) -> tuple[Arg, ...]:
         return (

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA): one cached latent and one rotary key serve every head."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, TypeAlias
 
 import torch
@@ -11,6 +11,8 @@ from hal.errors import HalError, require_positive
 from hal.limits import Limits
 from hal.ops.base import Arg, Call, Part
 from hal.ops.paged import PagedSpec, Scale, check_cache_dtype, check_scale
+from hal.ops.ragged import RaggedAttention
+from hal.ops.shard import Shard, check_shard
 from hal.ops.softmax import dense_attention
 
 Expand: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -39,10 +41,20 @@ class AbsorbedCall(Call):
 
 
 @dataclass(frozen=True)
+class RaggedShard(RaggedAttention):
+    """A job of a sharded MLA's prefill, and no layer: the new tokens attend causally to each other.
+
+    A row's `past` is its sequence's, and its keys are those of its new tokens that the shard holds.
+    """
+
+    shard: Shard | None = None
+
+
+@dataclass(frozen=True)
 class LatentAttention(PagedSpec):
     """Head h has keys (w_uk[h]·latent, k_rope) and values w_uv[h]·latent.
 
-    `cache_dtype` applies to the latent alone.
+    `cache_dtype` applies to the latent alone. A `shard` is as for `Attention`.
     """
 
     heads: int
@@ -52,8 +64,10 @@ class LatentAttention(PagedSpec):
     value_dim: int
     scale: float | None = None
     cache_dtype: torch.dtype | None = None
+    shard: Shard | None = field(default=None, kw_only=True)
 
     call_type: ClassVar[type[Call]] = LatentCall
+    unstored_fields: ClassVar[tuple[str, ...]] = ("shard",)
     scaled_parts: ClassVar[tuple[str, ...]] = ("latent",)
 
     @property
@@ -73,13 +87,15 @@ class LatentAttention(PagedSpec):
         """(out, lse) of one sequence in float64. The queries may be only its last tokens."""
         k_nope, v = (torch.einsum("sl,hdl->shd", latent.double(), w.double()) for w in (w_uk, w_uv))
         k = torch.cat([k_nope, k_rope.double()[:, None].expand(-1, len(w_uk), -1)], -1)
-        return dense_attention(torch.cat([q_nope, q_rope], -1), k, v, self.softmax_scale)
+        q = torch.cat([q_nope, q_rope], -1)
+        return dense_attention(q, k, v, self.softmax_scale, shard=self.shard)
 
     def check(self) -> None:
         self.require_sizes("heads", "latent_dim", "nope_dim", "rope_dim", "value_dim")
         if self.scale is not None:
             require_positive("scale", self.scale)
         check_cache_dtype(self.cache_dtype)
+        check_shard(self.shard)
 
     def arguments(self) -> tuple[Arg, ...]:
         return (

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hal.ops.shard import Shard
+
 
 def dense_attention(
     q: Tensor,
@@ -18,8 +20,12 @@ def dense_attention(
     bidirectional: Sequence[tuple[int, int]] = (),
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
+    shard: Shard | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(out [T, H, Dv], lse [T, H]) in float64. The last query stands at the last key."""
+    """(out [T, H, Dv], lse [T, H]) in float64. The last query stands at the last key.
+
+    With a `shard` it is that rank's part: of all the keys, those that it holds.
+    """
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("thd,shd->ths", q.double(), k) * scale
     if soft_cap is not None:
@@ -34,9 +40,11 @@ def dense_attention(
             seen &= query - key < window
         if chunk is not None:
             seen &= query // chunk == key // chunk
+        if shard is not None:
+            seen &= key // shard.interleave % shard.ranks == shard.rank
         scores = scores.masked_fill(~seen, -torch.inf)
     lse = scores.logsumexp(-1)
-    if sinks is not None:
+    if sinks is not None and (shard is None or shard.rank == 0):
         lse = torch.logaddexp(lse, sinks.double())
     weights = (scores - lse.masked_fill(lse == -torch.inf, 0)[..., None]).exp()
     return torch.einsum("ths,shd->thd", weights, v), lse

@@ -67,7 +67,7 @@ class Manager:
         self._identity = object()  # so that a sequence does not keep the memory alive
         self._prompt_tokens = self._hit_tokens = 0
         self._next_step = {
-            group: limits.tokens // group.page_size + 1 if group.paged else 2
+            group: limits.tokens // group.virtual_page_size + 1 if group.paged else 2
             for group in store.layout.grids
         }
 

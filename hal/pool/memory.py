@@ -79,7 +79,7 @@ class Memory:
         store, kept = self.store, {}
         for group in ids:
             first = reach(group, settled, settled)[0]
-            kept[group] = settled // group.page_size - first if group.paged else 0
+            kept[group] = settled // group.virtual_page_size - first if group.paged else 0
         written = {group: some[kept[group] :] for group, some in ids.items()}
         written = {group: some for group, some in written.items() if len(some)}
         self.make_room({group: len(some) for group, some in written.items()})

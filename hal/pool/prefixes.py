@@ -47,7 +47,7 @@ class Hit(NamedTuple):
 class Prefixes:
     def __init__(self, store: Store) -> None:
         self._store, grids = store, store.layout.grids
-        sizes = [group.page_size for group in grids if group.paged]
+        sizes = [group.virtual_page_size for group in grids if group.paged]
         self.block = math.lcm(*sizes) if sizes else STATE_BLOCK
         self.anywhere = all(map(keeps_all, grids))
         """Whether a hit may end at any block, and not only where an entry does."""
@@ -57,7 +57,7 @@ class Prefixes:
         self._queues = {use: EvictionQueue[Entry]() for use in (Use.CACHED, Use.OFFLOADED)}
         self._clock = 0  # counts the uses of entries
 
-        token = sum(grid.size / g.page_size for g, grid in grids.items() if keeps_all(g))
+        token = sum(grid.size / g.virtual_page_size for g, grid in grids.items() if keeps_all(g))
         fixed = sum(
             grid.size * group.held_by_a_sequence(group.window or 1, 0)
             for group, grid in grids.items()
@@ -73,7 +73,7 @@ class Prefixes:
         found, seen = self.tree.find(salt, tokens)
         for node in found.upwards() if found else ():
             if self.anywhere and (entry := node.any_entry()) and (length := min(node.end, seen)):
-                ids = {g: some[: length // g.page_size] for g, some in entry.ids.items()}
+                ids = {g: some[: length // g.virtual_page_size] for g, some in entry.ids.items()}
                 return Hit(length, ids, entry), seen
             if node.end <= seen and (entry := (self.tree.find_tail(node, tokens) or node).entry):
                 return Hit(entry.node.end, entry.ids, entry), seen
@@ -186,7 +186,7 @@ class Prefixes:
         node = entry.node
         if node.entries > 1 or node.parent is None or kept <= node.parent.end:
             return  # other entries hold that much
-        ids = {group: some[: kept // group.page_size] for group, some in entry.ids.items()}
+        ids = {group: some[: kept // group.virtual_page_size] for group, some in entry.ids.items()}
         self._store.hold(ids, Use.CACHED)
         self._add(replace(entry, node=self.tree.node_at(node, kept), ids=ids))
 
@@ -196,7 +196,7 @@ class Prefixes:
             return ids
         merged = dict(ids)
         for group in filter(keeps_all, ids):
-            theirs = other.ids[group][: shared.end // group.page_size]
+            theirs = other.ids[group][: shared.end // group.virtual_page_size]
             merged[group] = ids[group].copy()
             usable = self._store.on_device(group, theirs)
             np.copyto(merged[group][: len(theirs)], theirs, where=usable)

@@ -89,7 +89,8 @@ def reach(group: Group, settled: Any, length: Any) -> tuple[Any, Any]:
     """The entries of its table that a sequence needs, which may yet go back to `settled` tokens."""
     if not group.paged:
         return 0, 1
-    return group.first_reached(settled) // group.page_size, -(-length // group.page_size)
+    size = group.virtual_page_size
+    return group.first_reached(settled) // size, -(-length // size)
 
 
 class Table:

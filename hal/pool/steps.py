@@ -83,7 +83,7 @@ class Steps:
         before = self._require_order(rows, given.numbers, lane, after)
 
         counts = {
-            group: np.maximum(-(-ends // group.page_size) - table.last.take(rows), 0)
+            group: np.maximum(-(-ends // group.virtual_page_size) - table.last.take(rows), 0)
             for group, table in self._paged.items()
         }
         wanted = {group: int(np.add.reduce(each)) for group, each in counts.items()}
@@ -239,7 +239,7 @@ class Steps:
             return Batch(past=[0], new=[0])
         longest = largest(past + given.new)
         pages = {
-            group.name: table.units[rows, : -(-longest // group.page_size)]
+            group.name: table.units[rows, : -(-longest // group.virtual_page_size)]
             for group, table in self._paged.items()
         }
         slots = {group.name: table.units[:, 0].take(rows) for group, table in self._states.items()}

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hal.ops.base import Cache, SlotCopy, Spec
 from hal.ops.paged import PagedSpec
+from hal.ops.shard import shard_of
 from hal.ops.span import SPAN
 from hal.plugins.kernel import Kernel
 from hal.plugins.rows import COLUMNS, Column, Rows
@@ -91,16 +92,21 @@ class _PageGroup(NamedTuple):
 
 
 class ConvertedPages(_Converted):
+    @property
+    def _virtual_page_size(self) -> int:
+        shard = shard_of(self.spec)
+        return self.setup.page_size * (shard.ranks if shard else 1)
+
     def _room_for(self, bound: int, affordable: int) -> int:
         assert isinstance(self.spec, PagedSpec)
-        limits, size = self.setup.limits, self.setup.page_size
+        limits, size = self.setup.limits, self._virtual_page_size
         reached = min(limits.context, (self.spec.reach or limits.context) + limits.tokens)
         of_a_row = -(-reached // size) + 1
         return min(bound, limits.rows * of_a_row, max(of_a_row, affordable))
 
     def plan(self, rows: Rows) -> list[_PageGroup]:
         assert isinstance(self.spec, PagedSpec)
-        size = self.setup.page_size
+        size = self._virtual_page_size
         first = self.spec.first_reached(rows.past) // size
         counts = -(-(rows.past + rows.new) // size) - first
         return [

@@ -31,6 +31,7 @@ from hal.runtime.span_check import SpanCheck
 from hal.runtime.staging import Form
 
 RETIRED = "this step was retired when its lane was planned again or rebound"
+ONLY_A_PART = "it has a shard, so gives one rank's part: pass return_lse=True, and merge the parts"
 
 
 class Launch(NamedTuple):
@@ -116,6 +117,8 @@ class Dispatcher:
         layer_set = context.layer_sets[name]
         try:
             form = self._check(layer, layer_set, kind, call, out)
+            if layer_set.sharded and not lse:
+                raise HalError(ONLY_A_PART)
         except HalError as error:
             raise HalError(f"layer {name!r}: {error}") from None
         verified = self._host_checks and self._verify(layer, layer_set)
@@ -182,7 +185,7 @@ class Dispatcher:
         if layer_set.write and locations is not None and launches:
             values, scales = layer.spec.written(call)  # type: ignore[attr-defined]
             if values:
-                dense = self._bucket is None
+                dense = self._bucket is None and not layer_set.sharded
                 layer_set.write.run(None, Write(values, scales, locations, dense), cache, workspace)
         if layer_set.second_scratch is not None and len(launches) == 2:
             # They share nothing that either writes, and one fills the processors that the other

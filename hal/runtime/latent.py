@@ -10,7 +10,7 @@ from torch import Tensor
 from hal.errors import HalError
 from hal.ops.arguments import check_tensor
 from hal.ops.base import Arg, Cache
-from hal.ops.latent import AbsorbedCall, LatentAttention, LatentCall
+from hal.ops.latent import AbsorbedCall, LatentAttention, LatentCall, RaggedShard
 from hal.ops.merge import Merge, MergeCall
 from hal.ops.paged import Gather
 from hal.ops.ragged import RaggedAttention, RaggedCall
@@ -31,6 +31,7 @@ class AbsorbedDecode(Kernel[LatentAttention]):
     name = "mla-absorbed"
     specs = (LatentAttention,)
     roles = ("short",)
+    features = ("shard",)
     adjacent = True
     own_layout = True  # only its helpers touch the cache
 
@@ -77,11 +78,13 @@ class ExpandedPrefill(Kernel[LatentAttention]):
 
     The rows' contexts are laid end to end and cut evenly, so that the workspace has a fixed size.
     New tokens are read back from the cache as well: they then round as later steps will see them.
+    A shard expands only the tokens that it holds, and only the new ones need its mask.
     """
 
     name = "mla-expanded"
     specs = (LatentAttention,)
     roles = ("long",)
+    features = ("shard",)
     adjacent = True
     own_layout = True  # only its helpers touch the cache
     host_past = True
@@ -91,13 +94,10 @@ class ExpandedPrefill(Kernel[LatentAttention]):
         spec, limits, dtype = self.spec, setup.limits, setup.dtype
         heads, width, tokens = spec.heads, spec.nope_dim + spec.rope_dim, limits.tokens
         self._gather = setup.choose(spec, "gather")
-        self._causal, self._full = (
-            setup.choose(
-                RaggedAttention(heads, heads, width, spec.value_dim, spec.softmax_scale, causal),
-                "long",
-            )
-            for causal in (True, False)
-        )
+        sizes = heads, heads, width, spec.value_dim, spec.softmax_scale
+        causal = RaggedShard(*sizes, shard=spec.shard) if spec.shard else RaggedAttention(*sizes)
+        self._causal = setup.choose(causal, "long")
+        self._full = setup.choose(RaggedAttention(*sizes, causal=False), "long")
         self._merge = setup.choose(Merge(), "merge")
         self._chunk = min(setup.context_chunk, limits.rows * limits.context)
         keys = max(self._chunk, tokens)
@@ -126,13 +126,21 @@ class ExpandedPrefill(Kernel[LatentAttention]):
         tokens = int(rows.new.sum())
         if not tokens:
             return []
-        fresh = rows.derive(rows.start, rows.new, rows.past, rows.keys)
-        own = rows.derive(rows.start, rows.new, np.zeros_like(rows.new), rows.start)
-        chunks = [_Chunk(tokens, slice(tokens), self._gather.plan(fresh), self._causal.plan(own))]
-        begins = starts(rows.past)
-        for low in range(0, int(rows.past.sum()), self._chunk):
-            first = (low - begins).clip(0, rows.past)
-            count = (low + self._chunk - begins).clip(0, rows.past) - first
+        if (shard := self.spec.shard) is None:
+            past, keys = rows.past, tokens
+            fresh = rows.derive(rows.start, rows.new, past, rows.keys)
+            own = rows.derive(rows.start, rows.new, np.zeros_like(rows.new), rows.start)
+        else:
+            past = shard.held(rows.past)
+            count = shard.held(rows.past + rows.new) - past
+            keys = int(count.sum())
+            fresh = rows.derive(starts(count), count, past, rows.keys)
+            own = rows.derive(rows.start, rows.new, rows.past, starts(count))
+        chunks = [_Chunk(keys, slice(tokens), self._gather.plan(fresh), self._causal.plan(own))]
+        begins = starts(past)
+        for low in range(0, int(past.sum()), self._chunk):
+            first = (low - begins).clip(0, past)
+            count = (low + self._chunk - begins).clip(0, past) - first
             touched = np.flatnonzero(count)
             some = slice(touched[0], touched[-1] + 1)  # rows between them may have no keys
             first, count, start, new = first[some], count[some], rows.start[some], rows.new[some]
@@ -152,9 +160,14 @@ class ExpandedPrefill(Kernel[LatentAttention]):
         q, total, total_lse = (views[name][everything] for name in ("q", "total", "total_lse"))
         torch.cat([call.q_nope[everything], call.q_rope[everything]], -1, out=q)
 
-        first = RaggedCall(q, *self._keys(plan[0], call, cache, views, rest))
-        first.out, first.lse = call.out, total_lse if len(plan) > 1 else call.lse
-        self._causal.run(plan[0].attend, first, {}, rest)
+        first_lse = total_lse if len(plan) > 1 else call.lse
+        if plan[0].keys:
+            first = RaggedCall(q, *self._keys(plan[0], call, cache, views, rest))
+            first.out, first.lse = call.out, first_lse
+            self._causal.run(plan[0].attend, first, {}, rest)
+        else:  # other ranks hold all the new tokens
+            assert first_lse is not None, "a shard's call returns its LSE"
+            call.out[everything], first_lse[everything] = 0, -torch.inf
         if len(plan) == 1:
             return
         total.copy_(call.out[everything])

@@ -7,6 +7,7 @@ from hal.cache.groups import Group, Layer
 from hal.cache.scales import quantised_parts
 from hal.errors import HalError
 from hal.ops.base import Cache, Spec, StateSpec
+from hal.ops.shard import shard_of
 from hal.ops.sparse import SparseAttention
 from hal.runtime.choice import Choice, Chooser
 from hal.runtime.staging import Staging
@@ -20,6 +21,7 @@ class LayerSet:
         self.choice, self.layers, self.group = choice, layers, layers[0].group
         self.has_state = isinstance(choice.spec, StateSpec)
         self.takes_indices = isinstance(choice.spec, SparseAttention) and bool(choice.spec.top_k)
+        self.sharded = shard_of(choice.spec) is not None
         self.quantised = quantised_parts(layers[0])
         setup = next(iter(choice.kernels.values())).setup
         self.staging = Staging(choice.spec, setup.dtype, setup.driver.device, choice.alignment)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -48,6 +48,7 @@ from .pages import part_type, part_view
 S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
 
 WORTH_SHARING = 1024  # keys that a long row must be able to see
+WHOLE = hal.Shard(rank=0, ranks=1)
 
 
 class Plan(NamedTuple):
@@ -78,6 +79,7 @@ def _constants(setup: Setup[Any]) -> Constants | None:
     group = spec.heads // kv_heads
     stored = getattr(spec, "cache_dtype", None) or setup.dtype
     paged = not isinstance(spec, hal.RaggedAttention)
+    shard = getattr(spec, "shard", None) or WHOLE
     shape = tiles.AttentionShape(
         key_dim=main.block + tail.block * (tail.count > 0),
         value_dim=value.block,
@@ -102,9 +104,13 @@ def _constants(setup: Setup[Any]) -> Constants | None:
         window=getattr(spec, "window", None) or 0,
         chunk=getattr(spec, "chunk", None) or 0,
         bidirectional=getattr(spec, "bidirectional", False),
+        sharded=shard is not WHOLE,
+        rank=shard.rank,
+        ranks=shard.ranks,
+        interleave=shard.interleave,
         soft_cap=float(getattr(spec, "soft_cap", None) or 0),
         scale=spec.softmax_scale,
-        sinks=getattr(spec, "sinks", False),
+        sinks=getattr(spec, "sinks", False) and shard.rank == 0,
         quantised=stored in QUANTISED,
         **found._asdict(),
     )
@@ -119,6 +125,8 @@ def _upload_ahead(rows: Rows) -> Tensor:
 
 
 class _Softmax(TritonKernel[S]):
+    features: ClassVar[tuple[str, ...]] = ("shard",)
+
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
         if _constants(setup) is None:
@@ -132,6 +140,7 @@ class _Softmax(TritonKernel[S]):
         self._sizes, self._long, limits = sizes, setup.role == "long", setup.limits
         reach = sizes.window or sizes.chunk
         keys = min(limits.context, reach + limits.short if reach else limits.context)
+        keys = min(keys, cdiv(keys, sizes.ranks) + sizes.interleave)
         self._row_units = 2 + cdiv(keys, sizes.keys)  # at most
         self._shares = not self._long or (sizes.page_size > 0 and keys >= WORTH_SHARING)
         programs = sizes.resident * self.machine.processors * self._shares
@@ -207,7 +216,7 @@ class _Softmax(TritonKernel[S]):
 
 class TritonAttention(_Softmax[hal.Attention]):
     name = "triton-attention"
-    features = ("chunk", "bidirectional")
+    features = ("chunk", "bidirectional", "shard")
     specs = (hal.Attention,)
     roles = ("long", "short")
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..common.language import INTERPRETED, NEW, PAST, START, Args, entry_of, find_row, inline, steps
-from .language import attend, first_seen, store
+from .language import attend, first_seen, store, stored
 
 LEAST_SHARE = tl.constexpr(4)  # units
 ALL_KEYS = tl.constexpr(2**31 - 1)
@@ -52,8 +52,9 @@ def _units(rows: Args, row: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.t
     """A row's first block, and its work: one unit to get going, then one for each block."""
     entry, listed = entry_of(rows, row), row < rows.length
     new, past = tl.load(entry + NEW, listed, 0), tl.load(entry + PAST, listed, 0)
-    first = first_seen(past, S) // S.keys
-    return first, tl.where(new > 0, 1 + tl.cdiv(past + new, S.keys) - first, 0).to(tl.int64)
+    first, live = stored(first_seen(past, S), past, S) // S.keys, new > 0
+    units = 1 + tl.cdiv(stored(past + new, past, S), S.keys) - first
+    return first, tl.where(live, units, 0).to(tl.int64)
 
 
 @inline

@@ -2,7 +2,8 @@
 
 A tile is one key head and some of a row's (token, query head) pairs, so the heads that share a
 key head read it once. Keys have a main part and a tail: 192 is 128 + 64, and MLA's tail is its
-rotary key.
+rotary key. Under a shard the masks are found in the sequence's positions, and `stored` turns their
+bounds into the rank's own.
 """
 
 from dataclasses import dataclass
@@ -59,6 +60,10 @@ class Constants:
     window: int  # 0 for none
     chunk: int  # 0 for none
     bidirectional: bool  # the rows are `RowsAhead`
+    sharded: bool
+    rank: int  # these three are the shard's
+    ranks: int
+    interleave: int
     soft_cap: float  # 0 for none
     scale: float
     sinks: bool
@@ -170,6 +175,23 @@ def first_seen(position: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def _held(tokens: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    turn: tl.constexpr = S.interleave * S.ranks
+    begun = tl.minimum(tl.maximum(tokens % turn - S.rank * S.interleave, 0), S.interleave)
+    return tokens // turn * S.interleave + begun
+
+
+@inline
+def stored(position: tl.tensor, past: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """How many of the row's keys lie before this position of its sequence."""
+    if S.sharded:
+        position = _held(position, S)
+        if S.page_size == 0:  # a shard's ragged keys start at the new tokens
+            position -= _held(past, S)
+    return position
+
+
+@inline
 def attend(
     q: Args, q_tail: Args, k: Args, k_tail: Args, v: Args, sinks: Args, k_scale: Args,
     v_scale: Args, rows: Args, entry: tl.tensor, kv_head: tl.tensor, tile: tl.tensor,
@@ -188,16 +210,19 @@ def attend(
     live, position = index < new, past + index
     token, head = (tl.load(entry + START) + index).to(tl.int64), kv_head * S.group + pair % S.group
 
-    low = tl.maximum(low, first_seen(past + first, S))
+    low = tl.maximum(low, stored(first_seen(past + first, S), past, S))
     last_seen = position
     if S.bidirectional:
         last_seen += tl.load(rows.ahead + tl.load(entry + PACKED) + index, live, 0)
-        high = tl.minimum(high, tl.max(tl.where(live, last_seen, 0), 0) + 1)
+        high = tl.minimum(high, stored(tl.max(tl.where(live, last_seen, 0), 0) + 1, past, S))
     else:
-        high = tl.minimum(high, past + last + 1 if S.causal else past + new)
+        high = tl.minimum(high, stored(past + last + 1 if S.causal else past + new, past, S))
     high = tl.where((first < new) & (low < high), high, 0)
-    clear_low = first_seen(past + last, S)  # every pair sees the keys between these
-    clear_high = tl.minimum(high, past + first + 1) if S.causal else high
+    clear_low = stored(first_seen(past + last, S), past, S)  # every pair sees the keys between
+    clear_high = tl.minimum(high, stored(past + first + 1, past, S)) if S.causal else high
+    if S.sharded:
+        last_seen = stored(last_seen + 1, past, S) - 1
+        first_stored = stored(first_seen(position, S), past, S)
 
     dtype: tl.constexpr = q.base.dtype.element_ty
     query = _load(at_token(q, token, head), live, dtype, S.main)
@@ -243,9 +268,11 @@ def attend(
             seen = at[None, :] < high
             if S.causal:
                 seen &= at[None, :] <= last_seen[:, None]
-            if S.window > 0:
+            if S.sharded and (S.window > 0 or S.chunk > 0):
+                seen &= at[None, :] >= first_stored[:, None]
+            elif S.window > 0:
                 seen &= position[:, None] - at[None, :] < S.window
-            if S.chunk > 0:
+            elif S.chunk > 0:
                 seen &= at[None, :] >= first_seen(position, S)[:, None]
             score = tl.where(seen, score, float("-inf"))
 

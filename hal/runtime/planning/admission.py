@@ -119,7 +119,7 @@ def admit_pages(
     if not live.tokens:
         return Pages(live.new, live.new)
     table = pick("pages", needed("pages", batch.pages, group, groups), live.rows, live.total)
-    size = group.page_size
+    size = group.virtual_page_size
     final = (live.past if live.longest == 1 else live.ends - 1) // size
     whole = group.window is None and marks is None
     if whole and (pages := _dense(table, live, final, group, check)):
@@ -163,7 +163,7 @@ def _plainly_written(
 
     None leaves it to the full check.
     """
-    if live.longest > group.page_size:
+    if live.longest > group.virtual_page_size:
         return None
     flat, last, edges = block.ravel(), base + final, base.repeat(2)
     np.add(last, 1, edges[1::2])  # each row's reach, and then the entries up to the next row
@@ -174,7 +174,9 @@ def _plainly_written(
     written = every = flat.take(last)
     if not _first_listed_at(block, written, final):
         return None
-    if live.longest > 1 and len(both := np.flatnonzero(live.past // group.page_size != final)):
+    if live.longest > 1 and len(
+        both := np.flatnonzero(live.past // group.virtual_page_size != final)
+    ):
         earlier = flat.take(last[both] - 1)
         if not _first_listed_at(block[both], earlier, final[both] - 1):
             return None
@@ -246,12 +248,12 @@ def _require_at_most(what: str, count: int, limit: str, most: int) -> None:
 
 
 def require_enough_pages(live: Live, group: Group, given: Array) -> None:
-    ends = live.ends
-    if (too_few := given * group.page_size < ends).any():
+    ends, size = live.ends, group.virtual_page_size
+    if (too_few := given * size < ends).any():
         at = too_few.argmax()
         raise HalError(
-            f"row {live.rows[at]}: {ends[at]} tokens need {-(-ends[at] // group.page_size)} pages "
-            f"of {group.page_size} in {group.name!r}, and it has {given[at]}"
+            f"row {live.rows[at]}: {ends[at]} tokens need {-(-ends[at] // size)} pages "
+            f"of {size} in {group.name!r}, and it has {given[at]}"
         )
 
 

@@ -45,7 +45,7 @@ FIELDS = ("past", "pages", "slots", "sources")
 
 def copied_ints(limits: Limits, groups: Mapping[str, Group]) -> int:
     """The most that one step's fields take of a lane."""
-    widths = (-(-limits.context // g.page_size) if g.paged else 2 for g in groups.values())
+    widths = (-(-limits.context // g.virtual_page_size) if g.paged else 2 for g in groups.values())
     return limits.rows * (1 + sum(widths))
 
 
@@ -82,7 +82,7 @@ def downloaded(batch: Batch, device: torch.device) -> Batch:
 def downloading(batch: Batch, device: torch.device, groups: Mapping[str, Group]) -> Batch:
     """The same for a deferred check, so without a wait, and with nothing that the engine may
     change meanwhile. Tables are cut to what `max_past` lets the rows reach."""
-    smallest = min((group.page_size for group in groups.values() if group.paged), default=1)
+    smallest = min((group.virtual_page_size for group in groups.values() if group.paged), default=1)
     most = largest(as_ints("past", batch.past)) if batch.max_past is None else batch.max_past
     width = -(-(most + largest(as_ints("new", batch.new))) // smallest)
 
@@ -153,7 +153,7 @@ class DeviceFields:
         table = needed("pages", self._batch.pages, group, self._groups) if live.tokens else None
         if table is None or not (self._unknown_past or self._on_device(table)):
             return admit_pages(self._batch, live, group, self._groups, check)
-        width = -(-longest // group.page_size)
+        width = -(-longest // group.virtual_page_size)
         if not self._on_device(table):
             table = to_device(_rectangle(table, live, width), self._device)
         self._check("pages", table, 2, live)

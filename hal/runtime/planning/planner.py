@@ -240,11 +240,11 @@ class Planner:
 
 def _most_pages(group: Group, limits: Limits) -> int:
     """Reachable pages of one step. A window's reach may straddle two more than it fills."""
-    most = limits.rows * -(-limits.context // group.page_size)
+    most = limits.rows * -(-limits.context // group.virtual_page_size)
     if group.window is None:
         return most
     reach = limits.rows * group.window + limits.tokens
-    return min(most, reach // group.page_size + 2 * limits.rows)
+    return min(most, reach // group.virtual_page_size + 2 * limits.rows)
 
 
 def _workspace(workspace: Workspace, size: int, driver: Driver) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import zip_longest
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,7 @@ from hal.batch import Live
 from hal.cache.groups import Group
 from hal.limits import Bucket, Limits
 from hal.ops.base import Role
+from hal.ops.shard import Shard
 from hal.plugins.rows import COLUMNS, Column, Rows
 from hal.plugins.tables import Tables
 from hal.runtime.planning.admission import Pages, Slots
@@ -79,7 +80,7 @@ class Scheduler:
         schedules: dict[Group | None, Schedule] = {}
         for group, base in bases.items():
             own = launches[group] if group in launches else self._by_length(base)
-            schedules[group] = Schedule(own, self._locations(pages[group], base, group.page_size))
+            schedules[group] = Schedule(own, self._locations(pages[group], base, group))
         for group, found in slots.items():
             own = launches[group] if group in launches else self._in_pieces(found)
             schedules[group] = Schedule(own)
@@ -189,15 +190,18 @@ class Scheduler:
             launches.append(launch("short", short, self._bounds.get("short")))
         return launches
 
-    def _locations(self, pages: Pages, base: Array, page_size: int) -> Tensor:
-        """Where each new token goes: page * page_size + offset, and -1 for a bucket's padding."""
-        live, tables = self._live, self._tables
+    def _locations(self, pages: Pages, base: Array, group: Group) -> Tensor:
+        """Where each new token goes: page * page_size + offset, or -1 for a bucket's padding and
+        for another rank's token."""
+        live, tables, page_size = self._live, self._tables, group.page_size
         size = self._bucket.tokens if self._bucket else live.tokens
         at = tables.reserve(size)
         positions = live.past
         if live.longest > 1:
             positions, base = spans(live.past, live.new), np.repeat(base, live.new)
-        if pages.listed is None:
+        if group.shard is not None:
+            self._locate_in_shard(at, positions, base, page_size, group.shard, pages.listed is None)
+        elif pages.listed is None:
             self._locate_on_device(at, positions, base, page_size)
         else:
             shifts = pages.shifts
@@ -222,6 +226,28 @@ class Scheduler:
             locate, places = _add_pages, tables.add_list(base + entries)
         locations, listed = tables.view(at, tokens), tables.view(places, tokens)
         tables.then(partial(locate, tables.device, locations, listed, page_size))
+
+    def _locate_in_shard(
+        self, at: int, positions: Array, base: Array, page_size: int, shard: Shard, on_device: bool
+    ) -> None:
+        live, tables, tokens = self._live, self._tables, len(positions)
+        if not on_device:
+            found = _shard_locations(tables.host, positions, base, page_size, shard)
+            tables.host[at : at + tokens] = found
+            return
+        tables.host[at : at + tokens] = positions
+        if live.past_places is not None:
+            tables.add_on_device(at, np.repeat(live.past_places, live.new))
+        cells, places = tables.view(at, tokens), tables.view(tables.add_list(base), tokens)
+        locate = partial(_shard_locations, tables.device, cells, places, page_size, shard)
+        tables.then(lambda: cells.copy_(locate()))
+
+
+def _shard_locations(tables: Any, positions: Any, base: Any, page_size: int, shard: Shard) -> Any:
+    """Of tokens at these positions, whose page tables start at `base`. For arrays and tensors."""
+    covered = page_size * shard.ranks
+    locations = tables[base + positions // covered] * page_size + shard.held(positions % covered)
+    return (locations + 1) * shard.owns(positions) - 1
 
 
 def _locate(tables: Tensor, positions: Tensor, base: Tensor, page_size: int) -> None:
