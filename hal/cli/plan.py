@@ -13,6 +13,7 @@ _RATES = {
     "kv_bytes_per_token": "KV per token",
     "kv_sliding_bytes_per_token": "  of which in windows or chunks",
     "indexer_bytes_per_token": "Indexer keys per token",
+    "compressor_bytes_per_token": "Compressor inputs per token in windows",
     "state_bytes_per_sequence": "State per sequence",
     "ring_bytes_per_sequence": "Rings per sequence",
 }

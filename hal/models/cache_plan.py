@@ -16,7 +16,6 @@ from hal.models import report
 from hal.models.capacity import Capacity
 from hal.models.config.fields import parse_dtype
 from hal.models.config.source import load
-from hal.models.config.unserved import Unserved
 from hal.models.description import Description
 from hal.ops.base import FLOATS, Spec
 from hal.ops.paged import QUANTISED
@@ -77,9 +76,10 @@ def plan_cache(
         raise HalError(f"config must be a path, a name on the Hub or a dict, not {config!r:.80}")
 
     model = Description.read(config if isinstance(config, Mapping) else load(config))
-    specs, shared = model.specs(ranks=ranks, cache_dtype=stored), model.shared()
     stated = model.dtype if dtype is None else parse_dtype("dtype", dtype)
     working = stated or torch.bfloat16
+    specs = model.specs(ranks=ranks, cache_dtype=None if stored == working else stored)
+    shared = model.shared()
     most = context or min(model.context or MOST_CONTEXT, MOST_CONTEXT)
     limits = Limits(rows=1, tokens=1 + drafts, context=most, drafts=drafts)
     _, groups = arrange(
@@ -117,7 +117,7 @@ def plan_cache(
             context=length,
         )
 
-    notes = list(_notes(model, specs, capacity, None if context or not known else length))
+    notes = list(_notes(model, capacity, None if context or not known else length))
     if stated is None:
         notes.append("The configuration lacks dtype and torch_dtype, so this plan is for bfloat16.")
     if not widest and (stored or page_size):
@@ -149,7 +149,7 @@ def plan_cache(
             for name, group in groups.items()
         },
         "layers": report.alike_layers(groups, working, capacity.align),
-        "runnable": not any(isinstance(spec, Unserved) for spec in specs.values()),
+        "runnable": True,
         "notes": notes,
     }
     paged = [name for name, group in groups.items() if group.paged]
@@ -165,12 +165,8 @@ def plan_cache(
     return CachePlan(layers=specs, options=options, report=figures)
 
 
-def _notes(
-    model: Description, specs: dict[str, Spec], capacity: Capacity, chosen: int | None
-) -> Iterator[str]:
+def _notes(model: Description, capacity: Capacity, chosen: int | None) -> Iterator[str]:
     """`chosen` is the context, if the planner chose one."""
-    for kind in sorted({type(s).__name__ for s in specs.values() if isinstance(s, Unserved)}):
-        yield f"hal has no kernels for {kind} yet: it sizes these layers, and cannot run them."
     if count := model.prediction_layers:
         yield f"Multi-token prediction layers are left out: the model has {count}."
     if chosen and chosen != model.context:

@@ -15,7 +15,12 @@ from hal.ops.base import Spec
 
 # Ling 3.0 has another recurrence under the same model_type.
 _LING = "BailingMoeV2_5ForCausalLM"
-_PREDICTION_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_PREDICTION_KEYS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "num_mtp_layers",
+    "num_mtp_modules",
+)
 
 
 def is_listed(config: Mapping[str, Any]) -> bool:

@@ -5,7 +5,7 @@ The same key means different things in different families, so each is listed by 
 
 from dataclasses import dataclass
 
-from hal.models.config import layer_types, specs
+from hal.models.config import layer_types, sparse, specs
 from hal.models.config.layer_types import LayerType, Rule
 from hal.models.config.specs import Reader
 
@@ -31,13 +31,14 @@ class Family:
 
 _WINDOWED: tuple[LayerType, ...] = ("full", "sliding")
 _HYBRID: tuple[LayerType, ...] = ("full", "state")
+_COMPRESSED: tuple[LayerType, ...] = ("sliding", "compressed", "compressed_sparse")
 
 _MLA = Family(attention=specs.latent)
-_INDEXED_MLA = Family(attention=specs.indexed_latent)
 _MISTRAL = Family(layer_types.mistral, _WINDOWED)
 _ONE_WINDOW = Family(layer_types.one_window, listed=())
 _MINIMAX = Family(layer_types.minimax, _HYBRID, specs.minimax, specs.minimax_lightning)
 _QWEN_DELTA = Family(layer_types.qwen_delta, _HYBRID, specs.attention, specs.qwen_delta)
+_QWEN4_MOE = Family(layer_types.qwen_delta, _HYBRID, sparse.qwen4, sparse.qwen4_delta)
 
 FAMILIES = {
     "bailing_hybrid": Family(layer_types.ling, _HYBRID, specs.latent, specs.ling_lightning),
@@ -45,14 +46,15 @@ FAMILIES = {
     "cohere2": Family(layer_types.gemma3, _WINDOWED),
     "deepseek_v2": _MLA,
     "deepseek_v3": _MLA,
-    "deepseek_v32": _INDEXED_MLA,
+    "deepseek_v32": Family(attention=sparse.indexed_latent),
+    "deepseek_v4": Family(layer_types.deepseek_v4, _COMPRESSED, sparse.deepseek_v4),
     "falcon_h1": Family(layer_types.all_both, ("both",), state=specs.bamba_mamba),
     "gemma2": Family(layer_types.gemma2, _WINDOWED, specs.gemma2),
     "gemma3_text": Family(layer_types.gemma3, _WINDOWED, specs.gemma3),
     "gemma4_text": Family(layer_types.no_rule, _WINDOWED, specs.gemma4, shares_caches=True),
     "glm4": Family(attention=specs.attention),
     "glm4_moe": Family(),
-    "glm_moe_dsa": _INDEXED_MLA,
+    "glm_moe_dsa": Family(attention=sparse.glm_indexed_latent),
     "gpt_oss": Family(layer_types.no_rule, _WINDOWED, specs.gpt_oss),
     "granite": Family(attention=specs.granite),
     "granitemoehybrid": Family(layer_types.no_rule, _HYBRID, specs.granite, specs.bamba_mamba),
@@ -83,6 +85,9 @@ FAMILIES = {
     "qwen3_5_text": _QWEN_DELTA,
     "qwen3_moe": Family(layer_types.qwen3_moe, listed=()),
     "qwen3_next": _QWEN_DELTA,
+    "qwen4_exp_text": _QWEN4_MOE,
+    "qwen4_moe_text": _QWEN4_MOE,
+    "qwen4_text": Family(layer_types.qwen_delta, _HYBRID, sparse.qwen4, specs.qwen_delta),
     "smollm3": Family(layer_types.smollm3, _WINDOWED),
 }
 
@@ -96,4 +101,7 @@ WRAPPERS = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4": "qwen4_text",
+    "qwen4_exp": "qwen4_exp_text",
+    "qwen4_moe": "qwen4_moe_text",
 }

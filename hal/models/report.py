@@ -1,7 +1,9 @@
 """The figures of a plan, as JSON. docs/planner.md explains each key."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -9,34 +11,34 @@ import torch
 from hal.cache.budget import Alignment, lay_out
 from hal.cache.describe import describe, dtype_name
 from hal.cache.groups import Group, Layer
-from hal.models.config.unserved import Indexer
 from hal.ops.base import Spec, StateSpec
+from hal.ops.compressor import Compressor
+from hal.ops.indexer import Indexer
 from hal.ops.ring import RingSpec
 
 
 def rates(groups: Mapping[str, Group], dtype: torch.dtype) -> dict[str, int]:
     """Bytes for each token and each sequence, before any rounding to pages or alignment."""
-    full = sliding = indexer = conv = recurrent = ring = 0
+    conv = recurrent = ring = 0
+    paged: dict[str, Fraction] = defaultdict(Fraction)  # tokens may share a compressed entry
     for group in groups.values():
         for layer in group.owners:
-            spec, size = layer.spec, _unit_bytes(layer) // group.page_size
+            spec, size = layer.spec, _unit_bytes(layer)
             if isinstance(spec, RingSpec):
                 recurrent += spec.exported_part(dtype).bytes
                 ring += size - layer.standard["state"].bytes
             elif isinstance(spec, StateSpec):
                 conv += spec.exported_part(dtype).bytes
                 ring += size - spec.exported_part(dtype).bytes
-            elif isinstance(spec, Indexer):
-                indexer += size
-            elif group.window:
-                sliding += size
             else:
-                full += size
+                paged[_paged_kind(spec, group)] += Fraction(size, group.page_size)
+    full, sliding = math.ceil(paged["full"]), math.ceil(paged["sliding"])
     return {
         "kv_bytes_per_token": full + sliding,
         "kv_full_bytes_per_token": full,
         "kv_sliding_bytes_per_token": sliding,
-        "indexer_bytes_per_token": indexer,
+        "indexer_bytes_per_token": math.ceil(paged["indexer"]),
+        "compressor_bytes_per_token": math.ceil(paged["compressor"]),
         "state_bytes_per_sequence": conv + recurrent,
         "conv_bytes_per_sequence": conv,
         "recurrent_bytes_per_sequence": recurrent,
@@ -83,6 +85,14 @@ def alike_layers(
             }
             entries.setdefault((layer.spec, layer.owner), entry)["names"].append(layer.name)
     return list(entries.values())
+
+
+def _paged_kind(spec: Spec, group: Group) -> str:
+    if isinstance(spec, Indexer):
+        return "indexer"
+    if isinstance(spec, Compressor):
+        return "compressor"
+    return "sliding" if group.window else "full"
 
 
 def _unit_bytes(layer: Layer) -> int:

@@ -44,7 +44,8 @@ class Server:
             positions = torch.arange(start, end, device=device)
             step = self.runtime.plan(batch)
             inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
-            found.append(self.model.logits(step, keep=positions - start, **inputs))
+            keep = positions - start
+            found.append(self.model.logits(step, runtime=self.runtime, keep=keep, **inputs))
         return torch.cat(found).float().log_softmax(-1).cpu()
 
 

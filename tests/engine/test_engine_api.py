@@ -194,7 +194,9 @@ def test_rotary_frequencies_that_follow_the_length_end_the_context(llama, tmp_pa
     ("name", "changes", "message"),
     [
         ("llama", {"model_type": "minimax_m1"}, "'minimax_m1' is not supported"),
-        ("deepseek_v3", {"model_type": "deepseek_v32"}, "no kernels for its Indexer"),
+        ("deepseek_v32", {"indexer_rope_interleave": True}, "indexer_rope_interleave is true"),
+        ("glm_moe_dsa", {"rope_interleave": False}, "rope_interleave is false"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full"] * 2}, "nothing to reuse"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional"),
         ("llama", {"is_causal": False}, "is_causal"),

@@ -61,14 +61,7 @@ def run(folder, driver, prompts=PROMPTS, new=NEW, dtype=torch.float32, **options
 
 
 def test_every_family_has_a_tiny_model():
-    only_planned = {
-        "bailing_hybrid",
-        "deepseek_v32",
-        "glm_moe_dsa",
-        "kimi_k25",
-        "kimi_k3",
-        "minimax_m1",
-    }
+    only_planned = {"bailing_hybrid", "kimi_k25", "kimi_k3", "minimax_m1"}
     assert {name.split("-")[0] for name in CONFIGS} == {*FAMILIES, *WRAPPERS} - only_planned
 
 

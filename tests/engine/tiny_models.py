@@ -96,6 +96,49 @@ _QWEN_EXPERTS = {
     "shared_expert_intermediate_size": 16,
 }
 _DELTA_EXPERTS = dict(_DELTA, **_QWEN_EXPERTS)
+# With fewer index heads, many scores are exactly 0, and torch.topk breaks ties in no stated order.
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 32, "index_topk": 8}
+_INDEXED_LATENT = dict(_LATENT, **_INDEXER, q_lora_rank=16)
+_DEEPSEEK_V4 = dict(
+    _BASE,
+    **_ROUTED,
+    **_INDEXER | {"index_topk": 3},
+    num_hidden_layers=3,
+    num_attention_heads=4,
+    head_dim=32,
+    qk_rope_head_dim=16,
+    q_lora_rank=16,
+    o_groups=2,
+    o_lora_rank=16,
+    hc_mult=2,
+    hc_sinkhorn_iters=2,
+    num_hash_layers=1,
+    sliding_window=6,
+    compress_ratios=[0, 4, 128, 0],
+    compress_rate_hca=16,
+    max_position_embeddings=CONTEXT,
+    rope_parameters=_YARN,
+)
+_QWEN4 = dict(
+    _DELTA,
+    hc_count=2,
+    hc_lowrank=8,
+    indexer_n_heads=16,
+    indexer_kv_heads=1,
+    indexer_head_dim=32,
+    indexer_budget=8,
+    indexer_compress_ratio=4,
+)
+_QWEN4_EXPERTS = dict(_QWEN4, **_QWEN_EXPERTS)
+# The end token cuts n-grams. The generation config has another, so it ends no sequence.
+_QWEN4_NGRAMS = dict(
+    _QWEN4_EXPERTS,
+    ple_layer_ids=[1],
+    heads_per_ngram=2,
+    ngram_vocab_size_base=50,
+    split_ngram_parts=2,
+    eos_token_id=5,
+)
 _MINISTRAL3 = dict(_DENSE, rope_parameters=dict(_YARN, llama_4_scaling_beta=0.5))
 _LLAMA4 = dict(
     _DENSE,
@@ -257,6 +300,19 @@ CONFIGS = {
     "qwen3_5": {"text_config": _DELTA, "vision_config": _QWEN_VISION},
     "qwen3_5_moe_text": _DELTA_EXPERTS,
     "qwen3_5_moe": {"text_config": _DELTA_EXPERTS, "vision_config": _QWEN_VISION},
+    "deepseek_v32": dict(
+        _INDEXED_LATENT, rope_parameters=dict(_YARN, mscale=1.0, mscale_all_dim=1.0)
+    ),
+    "glm_moe_dsa": dict(
+        _INDEXED_LATENT, num_hidden_layers=4, indexer_types=["full", "shared", "full", "shared"]
+    ),
+    "deepseek_v4": _DEEPSEEK_V4,
+    "qwen4_text": _QWEN4,
+    "qwen4": {"text_config": _QWEN4, "vision_config": _QWEN_VISION},
+    "qwen4_moe_text": _QWEN4_EXPERTS,
+    "qwen4_moe": {"text_config": _QWEN4_EXPERTS, "vision_config": _QWEN_VISION},
+    "qwen4_exp_text": _QWEN4_NGRAMS,
+    "qwen4_exp": {"text_config": _QWEN4_NGRAMS, "vision_config": _QWEN_VISION},
     "kimi_linear": dict(
         _LATENT,
         num_experts=2,
@@ -306,6 +362,11 @@ def saved(tmp_path_factory, name):
             else:
                 weight.normal_(0.0, 0.2)
             weight.copy_(weight.bfloat16().half())
+        for key, table in model.named_buffers():
+            if key.endswith("tid2eid"):
+                table.random_(config.n_routed_experts)
+    if config.get_text_config().eos_token_id is not None:
+        model.generation_config.eos_token_id = VOCABULARY  # which is never generated
     model.save_pretrained(folder)
     if name == "kimi_k2":
         write_config(folder, name)

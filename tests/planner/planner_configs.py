@@ -41,6 +41,14 @@ DELTA = WIDE | {
     "linear_conv_kernel_dim": 3,
     "full_attention_interval": 4,
 }
+QWEN4 = DELTA | {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 20,
+    "indexer_budget": 24,
+    "indexer_compress_ratio": 4,
+}
+INDEXER = {"index_n_heads": 2, "index_head_dim": 12, "index_topk": 6}
 GEMMA = WIDE | {"sliding_window": 20, "query_pre_attn_scalar": 9}
 ALTERNATE = ["sliding_attention", "full_attention"] * 2
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 3}
@@ -68,7 +76,7 @@ _FIELDS = {
     "mimo_v2_flash": WIDE
     | {"v_head_dim": 8, "sliding_window_size": 20, "hybrid_layer_pattern": [0, 1, 1, 1]},
     "deepseek_v2": MLA | {"rope_scaling": YARN},
-    "deepseek_v32": MLA | {"index_head_dim": 12},
+    "deepseek_v32": MLA | INDEXER,
     "lfm2": BASE | {"full_attn_idxs": [2], "conv_L_cache": 3},
     "olmo_hybrid": DELTA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "gemma2": GEMMA | {"attn_logit_softcapping": 30.0},
@@ -84,7 +92,21 @@ _FIELDS = {
     "gpt_oss": WIDE | {"sliding_window": 20, "layer_types": ALTERNATE},
     "deepseek_v3": MLA | {"rope_scaling": YARN},
     "kimi_k2": MLA,
-    "glm_moe_dsa": MLA | {"head_dim": 8, "index_head_dim": 12},
+    "glm_moe_dsa": MLA | INDEXER | {"head_dim": 8},
+    "deepseek_v4": WIDE
+    | INDEXER
+    | {"qk_rope_head_dim": 4, "sliding_window": 20, "compress_ratios": [0, 4, 128, 4, 0]},
+    "qwen4_text": QWEN4,
+    "qwen4_moe_text": QWEN4,
+    "qwen4_exp_text": QWEN4
+    | {
+        "ple_layer_ids": [2],
+        "ple_conv_kernel_size": 4,
+        "ngram_size": 3,
+        "ngram_vocab_size_base": 50,
+        "hc_count": 2,
+        "eos_token_id": 0,
+    },
     "mamba2": {
         "num_hidden_layers": 2,
         "hidden_size": 48,
@@ -119,7 +141,7 @@ _FIELDS = {
     },
 }
 CONFIGS = {name: {"model_type": name} | fields for name, fields in _FIELDS.items()}
-UNSERVED = {"deepseek_v32", "glm_moe_dsa"}
+SPARSE = {name for name, fields in CONFIGS.items() if {"index_topk", "indexer_budget"} & {*fields}}
 
 
 def config(name, *without, **changes):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from planner_configs import CONFIGS, UNSERVED, config
+from planner_configs import CONFIGS, SPARSE, config
 
 import hal
 from hal.cli import main
@@ -35,7 +35,7 @@ def allocated(runtime):
     return size, sum({part.data_ptr(): part.nbytes for part in parts}.values())
 
 
-@pytest.mark.parametrize("name", sorted(CONFIGS.keys() - UNSERVED))
+@pytest.mark.parametrize("name", sorted(CONFIGS.keys() - SPARSE))
 @pytest.mark.parametrize(
     ("chip", "options"),
     [
@@ -133,14 +133,6 @@ def test_ranks_share_heads_and_repeat_what_cannot_be_shared():
     assert latent.report["kv_bytes_per_token"] == 4 * (24 + 8 * 2)
     with pytest.raises(hal.HalError, match="num_attention_heads is 4, which 3 tensor-parallel"):
         hal.plan_cache(config("llama"), tensor_parallel=3)
-
-
-@pytest.mark.parametrize("name", sorted(UNSERVED))
-def test_what_is_only_sized_says_so_and_does_not_open(name):
-    plan = hal.plan_cache(config(name))
-    assert not plan.report["runnable"] and "no kernels" in plan.report["notes"][0]
-    with pytest.raises(hal.HalError, match="has no"):
-        CPU.open(plan.layers, hal.Limits(1, 8, 64), **plan.options)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from planner_configs import CONFIGS, UNSERVED, config
+from planner_configs import CONFIGS, config
 
 import hal
 from hal.engines.transformers.model import PackedModel
@@ -24,7 +24,7 @@ def built(folder, name):
         return plan, transformers.AutoModelForCausalLM.from_config(theirs)
 
 
-@pytest.mark.parametrize("name", sorted(CONFIGS.keys() - UNSERVED - NOT_BUILT))
+@pytest.mark.parametrize("name", sorted(CONFIGS.keys() - NOT_BUILT))
 def test_a_file_gives_the_specs_that_the_engine_runs_its_model_with(tmp_path, name):
     """The engine reads the configuration as transformers completed it, and is itself compared
     with transformers' results."""

@@ -219,6 +219,13 @@ def test_what_is_no_file_is_refused(tmp_path):
         (config("gemma4_text", per_layer_config={"9": {}}), "names layer '9'"),
         (config("gemma3_text", use_bidirectional_attention=True), "only causal"),
         (config("glm_moe_dsa", index_topk_freq=2), "lacks indexer_types"),
+        (config("glm_moe_dsa", indexer_types=["shared", "full"] * 2), "nothing to reuse"),
+        (config("deepseek_v4", compress_ratios=[0, 1, 2, 1]), "compress_ratios has 1"),
+        (config("deepseek_v4", compress_ratios=[0, 4]), "has 2 layers"),
+        (config("deepseek_v4", "qk_rope_head_dim"), "lacks partial_rotary_factor or qk_rope"),
+        (config("qwen4_text", indexer_budget=25), "a multiple of indexer_compress_ratio"),
+        (config("qwen4_text", indexer_kv_heads=2), "indexer_kv_heads is 2"),
+        (config("qwen4_exp_text", ple_layer_ids=[0]), "count from 1"),
         (config("bailing_hybrid", architectures=["BailingHybridForCausalLM"]), "no other Ling"),
     ],
 )

@@ -92,7 +92,7 @@ def attend(
     keywords: Mapping[str, Any],
 ) -> Tensor:
     """Attention for tensors [T, heads, size], under the keywords that transformers gave."""
-    _check_keywords(name, spec, keywords)
+    check_keywords(name, spec, keywords)
     return step.attention(name, q, k, v, sinks=keywords.get("s_aux"))
 
 
@@ -107,17 +107,14 @@ def attend_latent(
     keywords: Mapping[str, Any],
 ) -> Tensor:
     """The same for MLA. `project` is the layer that expands a latent to keys and values."""
-    _check_keywords(name, spec, keywords)
+    check_keywords(name, spec, keywords)
 
     def expand(cached: Tensor) -> tuple[Tensor, Tensor]:
         both = project(cached).to(q.dtype).unflatten(-1, (spec.heads, -1))
         return both[..., : spec.nope_dim], both[..., spec.nope_dim :]
 
-    if type(project) is torch.nn.Linear and type(project.weight) is torch.nn.Parameter:
-        weight = project.weight
-    else:  # A quantised or adapted layer shows its matrix only by what it does.
-        weight = project(torch.eye(spec.latent_dim, dtype=q.dtype, device=q.device)).T
-    w_uk, w_uv = weight.unflatten(0, (spec.heads, -1)).split([spec.nope_dim, spec.value_dim], 1)
+    weights = latent_weights(project, spec.heads, spec.latent_dim, like=q)
+    w_uk, w_uv = weights.split([spec.nope_dim, spec.value_dim], 1)
     return step.latent_attention(
         name,
         q_nope=q[..., : spec.nope_dim],
@@ -130,8 +127,20 @@ def attend_latent(
     )
 
 
-def _check_keywords(
-    name: str, spec: hal.Attention | hal.LatentAttention, keywords: Mapping[str, Any]
+def latent_weights(project: Any, heads: int, latent_dim: int, *, like: Tensor) -> Tensor:
+    """The matrix of the layer that expands a latent, as [H, nope + Dv, L]."""
+    weight: Tensor
+    if type(project) is torch.nn.Linear and type(project.weight) is torch.nn.Parameter:
+        weight = project.weight
+    else:  # A quantised or adapted layer shows its matrix only by what it does.
+        weight = project(torch.eye(latent_dim, dtype=like.dtype, device=like.device)).T
+    return weight.unflatten(0, (heads, -1))
+
+
+def check_keywords(
+    name: str,
+    spec: hal.Attention | hal.LatentAttention | hal.SparseAttention,
+    keywords: Mapping[str, Any],
 ) -> None:
     """Notice a transformers that reads the configuration otherwise than hal does."""
     if keywords.get("dropout"):

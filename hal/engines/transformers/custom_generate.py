@@ -14,6 +14,7 @@ from hal.engines.transformers.lockstep import STEP_TOKENS, Lockstep, Options
 from hal.engines.transformers.model import lock_of
 from hal.engines.transformers.options import rotary_limit
 from hal.engines.transformers.padded import Packed, marks_images, pack
+from hal.engines.transformers.sparse import check_positions
 
 _REFUSED_SETTINGS = (
     "assistant_early_exit",
@@ -74,6 +75,7 @@ def generate(
                 input_ids, model_kwargs, config=model.config, device=device, listed=listed
             )
             _check_lengths(model.config, prompts, options)
+            check_positions(batch.model.layers, prompts)
             return _decode(
                 batch,
                 input_ids,

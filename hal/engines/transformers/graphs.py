@@ -54,9 +54,11 @@ class Graphs:
         return self._replays[bucket](step)[:count]
 
     def _forward(self, tokens: int) -> Callable[[hal.Step], Tensor]:
-        model, keep = self._model, self._keep[:tokens]
+        model, runtime, keep = self._model, self._runtime, self._keep[:tokens]
         ids, positions = self._inputs[:, None, :tokens]
-        return lambda step: model.logits(step, keep=keep, input_ids=ids, position_ids=positions)
+        return lambda step: model.logits(
+            step, runtime=runtime, keep=keep, input_ids=ids, position_ids=positions
+        )
 
     def _obstacle(self, bucket: hal.Bucket) -> str | None:
         """Found by a step of padding, since a capture that fails leaves the device unusable."""

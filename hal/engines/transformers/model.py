@@ -20,9 +20,12 @@ from hal.engines.transformers.norms import norm_changes
 from hal.engines.transformers.options import describe, unsupported
 from hal.engines.transformers.probe import probe
 from hal.engines.transformers.recurrent import RecurrentLayer, find_recurrent_layers
+from hal.engines.transformers.sparse import find_sparse_layers
+from hal.engines.transformers.sparse_layer import ForwardPass, SparseLayer
 
 _LOCKS: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
 _PLAIN, _TABLES = (bool, int, float, str), (dict, list, tuple, set)
+_DENSE_ATTENTION = (hal.Attention, hal.LatentAttention)
 _SET_BY_GENERATE = ("rope_deltas",)  # in each call, and not read once positions are given
 
 
@@ -94,7 +97,10 @@ class PackedModel:
         self.listed = description is not None
         self.layers = description.specs(images=images) if description else probe(module)
         self.shared = description.shared() if description else {}
-        self._attention_layers = [name for name in self.layers if name.endswith(".attn")]
+        self._attention_layers = [
+            name for name, spec in self.layers.items() if isinstance(spec, _DENSE_ATTENTION)
+        ]
+        self._sparse_layers = find_sparse_layers(module, self.layers) if self.listed else []
         self._recurrent_layers = find_recurrent_layers(module, self.layers)
         self._changes = attention.attention_changes(module, self.layers) + norm_changes(module)
         self._scaled_by_position = set(filter(attention.scales_by_position, module.modules()))
@@ -110,7 +116,9 @@ class PackedModel:
     def module(self) -> Any:
         return self._module()
 
-    def logits(self, step: hal.Step, *, keep: Tensor, **inputs: Any) -> Tensor:
+    def logits(
+        self, step: hal.Step, *, runtime: hal.Runtime, keep: Tensor, **inputs: Any
+    ) -> Tensor:
         """Run a step, and return the logits [len(keep), vocabulary] of the tokens that are kept.
 
         `inputs` are the model's own, such as `input_ids` and `position_ids`, each of one sequence.
@@ -121,6 +129,11 @@ class PackedModel:
             (layer.module, "forward", partial(calls.recurrent, layer))
             for layer in self._recurrent_layers
         ]
+        run = ForwardPass(step, runtime, inputs["position_ids"])
+        forwards += [
+            (layer.module, layer.method, partial(calls.sparse, layer, run))
+            for layer in self._sparse_layers
+        ]
         if self._keeps_logits:
             inputs["logits_to_keep"] = keep
         with (
@@ -130,8 +143,10 @@ class PackedModel:
         ):
             output = module(**inputs, use_cache=False, return_dict=True)
         # A mixer that was missed would blend the packed sequences without any error.
-        found = calls.attention_calls + calls.recurrent_calls
-        expected = len(self._attention_layers) + len(self._recurrent_layers)
+        found = calls.attention_calls + calls.recurrent_calls + calls.sparse_calls
+        expected = sum(
+            map(len, [self._attention_layers, self._recurrent_layers, self._sparse_layers])
+        )
         if found != expected:
             raise unsupported(module.config, f"{found} of its {expected} mixers called hal")
         logits: Tensor = output.logits[0]
@@ -146,6 +161,12 @@ class _Calls:
         self._thread = threading.get_ident()
         self.attention_calls = 0
         self.recurrent_calls = 0
+        self.sparse_calls = 0
+
+    def sparse(self, layer: SparseLayer, run: ForwardPass, /, *given: Any, **named: Any) -> Any:
+        self._check_thread()
+        self.sparse_calls += 1
+        return layer.forward(run, *given, **named)
 
     def recurrent(self, layer: RecurrentLayer, hidden_states: Tensor, **_cache: Any) -> Any:
         self._check_thread()

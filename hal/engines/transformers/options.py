@@ -4,13 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import hal
-from hal.models.config.unserved import Unserved
 from hal.models.description import Description, is_listed
 
 _FIXED_ROTARY = ("default", "linear", "llama3", "proportional", "yarn")
 # Beyond some length, these choose their frequencies by the longest position in the call.
 _GROWING_ROTARY = ("dynamic", "longrope")
 _ATTENTION_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+# Keys of published files that transformers does not read, and what its code amounts to.
+_UNREAD = {
+    "deepseek_v32": {"rope_interleave": True, "indexer_rope_interleave": False},
+    "glm_moe_dsa": {"rope_interleave": True, "indexer_rope_interleave": True},
+}
 
 
 def describe(config: Any) -> Description | None:
@@ -74,8 +78,9 @@ def _against_unlisted(text: Any) -> Iterator[str]:
 
 def _against_listed(description: Description) -> Iterator[str]:
     fields, specs = description.fields, description.specs().values()
-    for kind in sorted({type(spec).__name__ for spec in specs if isinstance(spec, Unserved)}):
-        yield f"hal has no kernels for its {kind}"
+    for key, applied in _UNREAD.get(description.model_type, {}).items():
+        if fields.given(key) and fields.flag(key) != applied:
+            yield f"{key} is {str(not applied).lower()}, and transformers does not apply it"
     if (fields.values.get("linear_attn_config") or {}).get("gate_lower_bound") is not None:
         yield "gate_lower_bound is set, and transformers' kimi_linear does not apply it"
     if any(isinstance(spec, hal.CausalConv) and spec.activation for spec in specs):

@@ -33,14 +33,20 @@ class RecurrentLayer(ABC):
         """What the module returns for packed hidden states [1, T, hidden]."""
 
     def _convolve(self, step: hal.Step, conv: Any, x: Tensor) -> Tensor:
-        if not isinstance(conv, torch.nn.Conv1d):
-            raise hal.HalError(
-                f"the convolution of layer {self.index} is a {type(conv).__name__}, and hal "
-                "reads only the weights of a Conv1d; merge any adapter into it"
-            )
+        weight = conv_weight(conv, self.index)
         x = x.to(self.dtype)
         out = x.new_empty(x.shape)  # hal would spend a launch on clearing an output of its own
-        return step.causal_conv(f"{self.index}.conv", x, conv.weight[:, 0], conv.bias, out=out)
+        return step.causal_conv(f"{self.index}.conv", x, weight, conv.bias, out=out)
+
+
+def conv_weight(conv: Any, index: int) -> Tensor:
+    """[channels, width] of the depthwise convolution of the layer with that number."""
+    if not isinstance(conv, torch.nn.Conv1d):
+        raise hal.HalError(
+            f"the convolution of layer {index} is a {type(conv).__name__}, and hal "
+            "reads only the weights of a Conv1d; merge any adapter into it"
+        )
+    return conv.weight[:, 0]
 
 
 class ShortConv(RecurrentLayer):
@@ -164,7 +170,7 @@ def find_recurrent_layers(model: Any, specs: Mapping[str, hal.Spec]) -> list[Rec
     by_layer: dict[int, dict[str, hal.Spec]] = {}
     for name, spec in specs.items():
         number, suffix = name.split(".")
-        if suffix != "attn":
+        if any(suffix in suffixes for suffixes in _KINDS):
             by_layer.setdefault(int(number), {})[suffix] = spec
     found, dtype = [], model.dtype
     for module in model.modules():

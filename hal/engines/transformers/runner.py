@@ -117,7 +117,7 @@ class Runner:
             self.runtime.driver.device, non_blocking=True
         )
         with torch.inference_mode():  # which makes every small operator cheaper
-            return self.model.logits(step, keep=kept, **inputs)
+            return self.model.logits(step, runtime=self.runtime, keep=kept, **inputs)
 
 
 def _part_of(row: Row, piece: Piece) -> Row:

@@ -42,6 +42,8 @@ _LEFT_OUT = re.compile(rf"(^|\.)({'|'.join(TOWERS)}|mtp)\.")
 _COMPUTED = re.compile(
     r"(^|\.)(rotary_emb\.inv_freq|position_ids|slope_rate|(query|key|diagonal)_decay)$"
 )
+# Integers that are no weights: DeepSeek-V4's expert for each token, and Qwen4's hashes of n-grams.
+_INTEGER_TABLES = re.compile(r"\.(tid2eid|layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
 
 
 def check_stored(name: str, config: Any, find: FindFile) -> None:
@@ -58,7 +60,7 @@ def check_stored(name: str, config: Any, find: FindFile) -> None:
         key: tensor.dtype
         for file in _weight_files(config, find)
         for key, tensor in load_state_dict(file, map_location="meta").items()
-        if _matters(key, config)
+        if _matters(key, config) and not _INTEGER_TABLES.search(key)
     }
     quantised = [f"{key} ({dtype})" for key, dtype in dtypes.items() if dtype not in _PLAIN_DTYPES]
     if quantised:

@@ -8,7 +8,9 @@ from hal.models.config.fields import Fields, shown
 
 MOST_LAYERS = 1024
 
-LayerType: TypeAlias = Literal["full", "sliding", "chunked", "state", "both", "none"]
+LayerType: TypeAlias = Literal[
+    "full", "sliding", "chunked", "compressed", "compressed_sparse", "state", "both", "none"
+]
 Rule: TypeAlias = Callable[[Fields], list[LayerType]]
 
 # Only the family tells which recurrence "linear_attention" means.
@@ -19,6 +21,8 @@ _WORDS: dict[Any, LayerType] = {
     "deepseek_sparse_attention": "full",
     "sliding_attention": "sliding",
     "chunked_attention": "chunked",
+    "heavily_compressed_attention": "compressed",
+    "compressed_sparse_attention": "compressed_sparse",
     "linear_attention": "state",
     "mamba": "state",
     "conv": "state",
@@ -128,6 +132,13 @@ def llama4(fields: Fields) -> list[LayerType]:
 def mimo(fields: Fields) -> list[LayerType]:
     key = fields.need("hybrid_layer_pattern", "layer_types")
     return translate(fields, key, {0: "full", 1: "sliding"})
+
+
+def deepseek_v4(fields: Fields) -> list[LayerType]:
+    """The list goes on into the layers of multi-token prediction."""
+    key = fields.need("compress_ratios", "layer_types")
+    own = fields.over({key: fields.entries(key)[: _count(fields)]})
+    return translate(own, key, {0: "sliding", 4: "compressed_sparse", 128: "compressed"})
 
 
 def ling(fields: Fields) -> list[LayerType]:

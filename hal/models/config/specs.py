@@ -9,8 +9,7 @@ import torch
 
 from hal.errors import HalError
 from hal.models.config.fields import Fields
-from hal.models.config.layer_types import LayerType, translate
-from hal.models.config.unserved import Indexer
+from hal.models.config.layer_types import LayerType
 from hal.ops.attention import Attention
 from hal.ops.base import Spec
 from hal.ops.conv import CausalConv
@@ -134,29 +133,21 @@ def mimo(layer: LayerConfig) -> Specs:
 
 def latent(layer: LayerConfig) -> Specs:
     fields = layer.fields
-    nope, rope = fields.size("qk_nope_head_dim"), fields.size("qk_rope_head_dim")
     spec = LatentAttention(
         heads=layer.heads("num_attention_heads"),
         latent_dim=fields.size("kv_lora_rank"),
-        nope_dim=nope,
-        rope_dim=rope,
+        nope_dim=fields.size("qk_nope_head_dim"),
+        rope_dim=fields.size("qk_rope_head_dim"),
         value_dim=fields.size("v_head_dim"),
-        scale=(nope + rope) ** -0.5 * _yarn_gain(fields),
+        scale=latent_scale(fields),
         cache_dtype=layer.cache_dtype,
     )
     return {"attn": spec}
 
 
-def indexed_latent(layer: LayerConfig) -> Specs:
-    fields = layer.fields
-    if fields.given("indexer_types"):
-        fields.need("num_hidden_layers")  # which both lists are held to
-        owners = translate(fields, "indexer_types", {"full": "full", "shared": "none"})
-        if owners[layer.index] == "none":
-            return latent(layer)
-    elif fields.given("index_topk_pattern") or fields.values.get("index_topk_freq", 1) != 1:
-        fields.need("indexer_types")  # some layers reuse an index, and only this says which
-    return latent(layer) | {"indexer": Indexer(fields.size("index_head_dim"))}
+def latent_scale(fields: Fields) -> float:
+    size = fields.size("qk_nope_head_dim") + fields.size("qk_rope_head_dim")
+    return float(size**-0.5) * _yarn_gain(fields)
 
 
 def mamba2(layer: LayerConfig) -> Specs:
