@@ -134,7 +134,9 @@ class Adapted(torch.nn.Module):
         return self.layer(x)
 
 
-@pytest.mark.parametrize("folder", ["kimi_linear", "qwen3_next", "bamba"], indirect=True)
+@pytest.mark.parametrize(
+    "folder", ["kimi_linear", "qwen3_next", "bamba", "glm_moe_dsa", "deepseek_v4"], indirect=True
+)
 def test_it_runs_the_layers_that_the_model_has(folder, model):
     for parent in list(model.modules()):
         for name, child in parent.named_children():

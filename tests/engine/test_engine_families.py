@@ -6,6 +6,7 @@ from tiny_models import (
     CONFIGS,
     assert_matches,
     assert_matches_in_half_precision,
+    choosing_all,
     random_prompts,
     saved,
     script_drafts,
@@ -104,6 +105,7 @@ def test_emulated_kernels(folder, driver, monkeypatch):
 
 
 def check_half_precision(folder, driver, dtype, prompts):
+    folder = choosing_all(folder)  # A choice that rounding flips is no measure of hal.
     engine, completions = run(folder, driver, prompts, dtype=dtype, **EVERYTHING)
     assert_matches_in_half_precision(folder, prompts, completions, dtype)
     assert engine.stats.drafted > 0
@@ -126,6 +128,10 @@ def test_half_precision_on_an_accelerator(folder, driver, half):
         ("kimi_linear", torch.float16),
         ("deepseek_v3", torch.float16),
         ("gpt_oss", torch.float16),
+        ("deepseek_v32", torch.float16),
+        ("deepseek_v4", torch.bfloat16),
+        ("deepseek_v4", torch.float16),
+        ("qwen4_exp_text", torch.bfloat16),
     ],
     ids=str,
 )

@@ -3,6 +3,8 @@
 import functools
 import json
 import random
+import re
+import shutil
 import sys
 
 import pytest
@@ -373,6 +375,17 @@ def saved(tmp_path_factory, name):
     return folder
 
 
+def choosing_all(folder):
+    """The same checkpoint, with room in any indexer's choice for the whole context."""
+    text = (folder / "config.json").read_text()
+    roomy = re.sub(r'"(index_topk|indexer_budget)": \d+', rf'"\1": {CONTEXT}', text)
+    if roomy == text:
+        return folder
+    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-all"), dirs_exist_ok=True)
+    (copy / "config.json").write_text(roomy)
+    return copy
+
+
 def load(folder, **options):
     """The model as a user of transformers has it."""
     if str(folder).endswith("kimi_k2"):
@@ -384,7 +397,12 @@ def load(folder, **options):
 
 @functools.lru_cache(maxsize=2)
 def _reference(folder, dtype):
-    return load(folder, dtype=dtype, attn_implementation="eager")
+    model = load(folder, dtype=dtype, attn_implementation="eager")
+    for key, layer in model.named_modules():
+        # In a float16 DeepSeek-V4, transformers loads these as float32 and then cannot run them.
+        if ".compressor." in key and isinstance(layer, torch.nn.Linear):
+            layer.to(dtype)
+    return model
 
 
 def oracle(folder, prompt, generated, dtype=torch.float32):

@@ -147,5 +147,6 @@ class CompressedAttention(SparseLayer):
 
 def _project(linear: Any, x: Tensor) -> Tensor:
     """transformers keeps some of a float16 model's projections in float32."""
-    out: Tensor = linear(x.float() if linear.weight.dtype == torch.float32 else x)
+    kept = getattr(linear, "weight", x).dtype == torch.float32  # A quantised layer may have none.
+    out: Tensor = linear(x.float() if kept else x)
     return out
