@@ -13,9 +13,11 @@ from hal.errors import HalError, require_int, require_multiple
 from hal.limits import Limits
 from hal.ops.attention import Attention
 from hal.ops.base import Cache, Part, Spec, StateSpec, check_spec
+from hal.ops.compressor import Compressor
 from hal.ops.paged import PagedSpec
 from hal.ops.shard import Shard, shard_of
 from hal.ops.span import SPAN
+from hal.ops.sparse import SparseAttention
 from hal.plugins.driver import Driver
 from hal.utils.fields import ByGroup, for_group
 
@@ -189,6 +191,13 @@ def _set_shard(group: Group) -> None:
     group.virtual_page_size = size
 
 
+def _packing(spec: Spec) -> str:
+    """What gives packed entries their meaning. Equal parts do not show it."""
+    if isinstance(spec, SparseAttention) and spec.cache_dtype is not None:
+        return f"{spec.cache_dtype} in blocks of {spec.scale_block}, with rope_dim={spec.rope_dim}"
+    return "unpacked entries"
+
+
 def _default_page_size(driver: Driver, spec: Spec, limits: Limits, dtype: torch.dtype) -> int:
     """The size that gives the driver's default layout. It may have another for some specs."""
     default = driver.layout(spec, limits, dtype)
@@ -220,6 +229,10 @@ def _share(reader: Layer, owner: Layer, shared: Mapping[str, str]) -> None:
     where = f"layer {reader.name!r} cannot share the cache of {owner.name!r}"
     if not (isinstance(reader.spec, PagedSpec) and isinstance(owner.spec, PagedSpec)):
         raise HalError(f"{where}: only paged caches are shared")
+    if isinstance(reader.spec, Compressor):
+        raise HalError(f"{where}: a Compressor stores its own inputs")
+    if (theirs := _packing(owner.spec)) != (ours := _packing(reader.spec)):
+        raise HalError(f"{where}: that holds {theirs}, and it reads {ours}")
     if owner.name in shared:
         raise HalError(f"{where}, which owns none")
     if (chunk := _chunk_of(owner.spec)) not in (None, _chunk_of(reader.spec)):

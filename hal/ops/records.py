@@ -84,6 +84,7 @@ class Record:
 
     def unpack(self, records: Tensor) -> Tensor:
         """The reverse, in float32."""
+        records = records.flatten().view(records.shape)  # with the strides that `view` needs
         values = records[..., : self.channels].view(self.dtype).float()
         scales = records[..., self.scales_at :].view(torch.float32)[..., : self.blocks, None]
         narrow = (values.unflatten(-1, (self.blocks, self.block)) * scales).flatten(-2)
