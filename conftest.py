@@ -14,10 +14,11 @@ os.environ.pop("HAL_DRIVER", None)
 torch.set_num_threads(1)  # a second thread on a busy core costs ten times what it gains
 
 import hal  # noqa: E402
+from hal.conformance.harness import ENTRIES, STATEFUL  # noqa: E402
 
 DTYPES = ["float32", "bfloat16", "float16"]
 # The contract's plain layers that a driver has no kernels of its own for.
-LEFT_TO_TORCH = {"ascend": ("conv", "mamba2", "mamba2-odd", "linear", "delta")}
+LEFT_TO_TORCH = {"ascend": (*STATEFUL, "mamba2-odd", *ENTRIES)}
 
 
 def pytest_addoption(parser):

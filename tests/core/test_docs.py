@@ -12,6 +12,7 @@ PAGES = [
     "docs/adopting.md",
     "docs/contract.md",
     "docs/planner.md",
+    "docs/sparse.md",
     "docs/transfer.md",
     "docs/writing-a-driver.md",
     pytest.param("docs/generate.md", marks=pytest.mark.hub),
