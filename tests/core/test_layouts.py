@@ -21,6 +21,7 @@ from hal.runtime import converted
 CPU = hal.select("cpu")
 HYBRID = ["attention", "window", "attention-fp8", "mla", "conv", "mamba2", "linear", "delta"]
 FAMILIES = "cuts/every_variant", "forks/", "rollback/", "history/", "quantised/", "engine_caches/"
+FAMILIES += ("entries/",)
 CASES = [
     name
     for name, case in all_cases().items()

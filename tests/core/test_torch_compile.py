@@ -22,6 +22,9 @@ LAYERS = {
     "mamba2": hal.Mamba2(HEADS, DIM, DIM, HEADS),
     "linear": hal.LinearAttention(HEADS, DIM, DIM, scale=0.1),
     "delta": hal.GatedDelta(HEADS, HEADS, DIM, DIM),
+    "pool": hal.Compressor(DIM, ratio=4, overlap=True),
+    "indexer": hal.Indexer(HEADS, DIM, top_k=3, ratio=4),
+    "sparse": hal.SparseAttention(HEADS, 1, DIM, top_k=3, ratio=4, shared_kv=True),
 }
 
 
@@ -40,8 +43,11 @@ class Hybrid(torch.nn.Module):
         return *(part.unflatten(1, (HEADS, DIM)) for part in heads), gate
 
     def forward(self, step, x):
-        # The quantised layer comes first: later, a difference in rounding could move a stored key.
+        # These take the input: a difference in rounding could move a stored key or a selection.
         y = x.unflatten(1, (HEADS, DIM))
+        chosen = step.select("indexer", y, y[:, 0], y[..., 0])
+        pooled = step.compress("pool", x, x)[:, None]
+        x = x + step.sparse_attention("sparse", y, pooled, indices=chosen).flatten(1)
         x = x + step.attention("fp8", y, y, y, k_scale=self.scale, v_scale=0.5).flatten(1)
         q, k, v, _ = self.inputs(x)
         step.attention("attention", q, k, v, sinks=self.rates)  # only its write is used

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from hal_drivers.torch_kernels import KERNELS
+from hal_drivers.torch_kernels.entries import TorchEntryWrite, read_entries
 from hal_drivers.torch_kernels.pages import TorchGather, TorchWrite
 
 import hal
-from hal.plugins import SPAN, Kernel, StateSpec
+from hal.plugins import SPAN, Kernel, StateSpec, spans
 
 
 def standard(cache):
@@ -28,6 +30,28 @@ class Gather(TorchGather):
 
     def run(self, plan, call, cache, workspace):
         super().run(plan, call, standard(cache), workspace)
+
+
+class EntryWrite(TorchEntryWrite):
+    name, own_layout = "transposed-entry-write", True
+
+    def run(self, plan, call, cache, workspace):
+        super().run(plan, call, standard(cache), workspace)
+
+
+class EntryGather(Kernel):
+    name, own_layout = "transposed-entry-gather", True
+    specs, roles = TorchEntryWrite.specs, ("gather",)
+
+    def plan(self, rows):
+        size = self.setup.page_size // self.spec.tokens_per_entry
+        entries = spans(rows.past, rows.new)
+        pages = rows.pages(np.arange(len(rows.new)).repeat(rows.new), entries // size)
+        return spans(rows.start, rows.new), (pages, entries % size)
+
+    def run(self, plan, call, cache, workspace):
+        for name, vectors in read_entries(self, standard(cache), plan[1]).items():
+            call.targets[name][plan[0]] = vectors.to(call.targets[name].dtype)
 
 
 class Slots(Kernel):
@@ -57,7 +81,7 @@ class Transposed(hal.Driver):
         return {n + suffix: replace(p, shape=p.shape[::-1]) for n, p in parts.items()} | span
 
     def kernels(self):
-        return [Write, Gather, Slots]
+        return [Write, Gather, EntryWrite, EntryGather, Slots]
 
     def fallbacks(self):
         return KERNELS

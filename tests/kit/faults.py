@@ -7,11 +7,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 from hal_drivers.torch_kernels.attention import TorchAbsorbed, TorchAttention, TorchRagged
+from hal_drivers.torch_kernels.compressor import TorchCompressor
 from hal_drivers.torch_kernels.conv import TorchConv
 from hal_drivers.torch_kernels.delta import TorchDelta
+from hal_drivers.torch_kernels.entries import TorchEntryWrite
+from hal_drivers.torch_kernels.indexer import TorchIndexer
 from hal_drivers.torch_kernels.merge import TorchMerge
 from hal_drivers.torch_kernels.pages import TorchGather, TorchWrite
 from hal_drivers.torch_kernels.scan import TorchScan
+from hal_drivers.torch_kernels.sparse import TorchSparse
 
 FAULTS = {}  # by name, the kernel
 
@@ -295,3 +299,50 @@ def wrong_in_float16_only(run):
     run()
     for tokens in run.tokens() if run.call.out.dtype == torch.float16 else ():
         run.call.out[tokens] *= 1.01
+
+
+@planted(TorchIndexer)
+def ties_go_to_the_later_entry(run):
+    run()
+    spec = run.kernel.spec
+    for tokens, past, new in zip(run.tokens(), run.rows.past, run.rows.new):
+        visible = spec.visible(past + new - 1)
+        if run.call.out[tokens.stop - 1, -1] == spec.top_k - 1:
+            run.call.out[tokens.stop - 1, -1] = int(visible) - 1
+
+
+@planted(TorchIndexer)
+def selection_not_padded(run):
+    before = run.call.out.clone()
+    run()
+    run.call.out.copy_(before.where(run.call.out < 0, run.call.out))
+
+
+@planted(TorchSparse)
+def unseen_index_taken_as_padding(run):
+    run.call.indices = run.call.indices.clone()
+    for tokens, past, new in zip(run.tokens(), run.rows.past, run.rows.new):
+        visible = run.kernel.spec.visible(torch.arange(past, past + new))[:, None]
+        run.call.indices[tokens].masked_fill_(run.call.indices[tokens] >= visible, -1)
+    run()
+
+
+@planted(TorchSparse)
+def only_minus_one_is_padding(run):
+    run.call.indices = run.call.indices.masked_fill(run.call.indices < -1, 0)
+    run()
+
+
+@planted(TorchEntryWrite)
+def entry_from_the_groups_first_token(run):
+    ratio = run.kernel.spec.tokens_per_entry
+    run.call = run.call._replace(locations=run.call.locations // ratio * ratio + ratio - 1)
+    run.call.locations[1::2] = -1
+    run.call = run.call._replace(dense=False)
+    run()
+
+
+@planted(TorchCompressor)
+def ignored_position_bias(run):
+    run.call.bias = None
+    run()

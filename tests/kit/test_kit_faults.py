@@ -41,6 +41,12 @@ CAUGHT_BY = {
     "neighbour-leaks-in": "a_neighbours_values_never_change_a_bit/conv",
     "state-rounded-to-16-bits": f"{VARIANT}/mamba2/",
     "wrong-in-float16-only": "mixed_step_in_every_type/conv",
+    "ties-go-to-the-later-entry": "of_equal_scores_the_earliest_win/indexer/zero",
+    "selection-not-padded": "the_padding_of_a_selection_is_written/indexer/",
+    "unseen-index-taken-as-padding": "an_unseen_index_spoils_its_token_alone/sparse/next/",
+    "only-minus-one-is-padding": f"{VARIANT}/sparse/",
+    "entry-from-the-groups-first-token": f"{VARIANT}/sparse-compressed",
+    "ignored-position-bias": f"{VARIANT}/compressor/",
 }
 
 

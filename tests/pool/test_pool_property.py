@@ -240,6 +240,8 @@ MODELS = {
     "chunks": ({"chunks": Paged(hal.Attention(2, 1, 16, chunk=24))} | layers_of("attention"), {}),
     "states alone": (layers_of("conv-plain", "linear"), {}),
     "mla and delta": (layers_of("mla", "delta"), {"page_size": 8}),
+    "compressed entries": (layers_of("compressor", "indexer", "sparse-compressed"), {}),
+    "8-bit entries and a window": (layers_of("indexer-fp8", "sparse-window", "conv"), {}),
     "quantised": (layers_of("attention-fp8", "mla-fp8", "conv"), {}),
     "a shared cache": (WINDOW | READER | layers_of("attention"), {"shared": {"reader": "window"}}),
     "groups with their own pages": (

@@ -10,15 +10,15 @@ LAYERS = {name: CATALOGUE[name] for name in ("conv", "delta", "attention-fp8", "
 PAGES = list(range(9, -1, -1))
 
 
-def opened(driver, page_size):
-    specs = {name: layer.spec for name, layer in LAYERS.items()}
+def opened(driver, page_size, layers=LAYERS):
+    specs = {name: layer.spec for name, layer in layers.items()}
     limits = hal.Limits(rows=1, tokens=64, context=64)
     return driver.open(specs, limits, dtype=torch.float32, num_pages=10, page_size=page_size)
 
 
-def advance(runtime, past, new):
+def advance(runtime, past, new, layers=LAYERS):
     step = runtime.plan(hal.Batch([past], [new], [PAGES], [0]))
-    for name, layer in LAYERS.items():
+    for name, layer in layers.items():
         weights = layer.parameters(torch.Generator().manual_seed(0))
         layer.call(step, name, layer.tokens(torch.Generator().manual_seed(past), new) | weights)
 
@@ -35,6 +35,17 @@ def test_pages_follow_each_chunk_and_the_state_comes_last():
     assert [key for key in data if "/" in key] == ["conv/state", "delta/state"]
     receiver.import_sequence(data, slot=0, only="state")
     assert_same_bits(*(x.export_sequence(45, pages=PAGES, slot=0) for x in (receiver, sender)))
+
+
+def test_a_portion_may_start_inside_a_compressed_entry():
+    layers = {name: CATALOGUE[name] for name in ("compressor", "indexer", "sparse-compressed")}
+    sender, receiver = (opened(hal.select("cpu"), size, layers) for size in (16, 8))
+    for start, end in (0, 19), (19, 22), (22, 23), (23, 45):
+        advance(sender, start, end - start, layers)
+        data = sender.export_sequence(end, pages=PAGES, start=start)
+        assert len(data["sparse-compressed/k"]) == end // 4 - start // 4
+        receiver.import_sequence(data, pages=PAGES, start=start)
+    assert_same_bits(*(x.export_sequence(45, pages=PAGES) for x in (receiver, sender)))
 
 
 @pytest.mark.parametrize(

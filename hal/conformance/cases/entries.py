@@ -130,7 +130,7 @@ def a_withdrawn_draft_leaves_no_trace_in_the_entry_it_completed(rig: Rig, name: 
 
 @case()
 @each("name", PACKED)
-def every_device_stores_the_same_bits(rig: Rig, name: str) -> None:
+def every_device_stores_the_same_bits(trial: Trial, rig: Rig, name: str) -> None:
     """Blocks of any size, of zeros, and with a largest value on each side of a change of scale."""
     generator, sequence = torch.Generator().manual_seed(0), rig.sequence()
 
@@ -145,8 +145,12 @@ def every_device_stores_the_same_bits(rig: Rig, name: str) -> None:
     work = rig.prepare(Row(sequence, 23), edit=spread)
     rig.forward(rig.plan(work.batch), work.inputs)
     data = rig.export(sequence)
-    for part, want in rig.layers[name].exported(sequence.history[name], {}).items():
-        assert_same_bits(data[f"{name}/{part}"], want, part)
+    layer = rig.layers[name]
+    want = layer.exported(sequence.history[name], {})
+    got = {part: data[f"{name}/{part}"] for part in want}
+    if trial.has_own_layout(name):  # its export packs the same numbers again
+        got, want = (layer.unpacked(parts, rig.dtype) for parts in (got, want))
+    assert_same_bits(got, want)
 
 
 @case()

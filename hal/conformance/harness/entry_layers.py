@@ -28,6 +28,9 @@ class Entries(Layer):
         kept = slice(self.first_seen(length) + ratio - 1, None, ratio)
         return dict(self.spec.encode({name: history[name][kept] for name in self.spec.vectors()}))
 
+    def unpacked(self, parts: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        return dict(self.spec.decode(parts, dtype))
+
 
 @dataclass(frozen=True)
 class Select(Entries):

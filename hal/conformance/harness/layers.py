@@ -77,6 +77,10 @@ class Layer(ABC):
         """What `export_sequence` holds for this layer, by part."""
         return {}
 
+    def unpacked(self, parts: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+        """The numbers that exported parts stand for. `dtype` is the activations'."""
+        return parts
+
     def precision(self, dtype: torch.dtype) -> torch.dtype:
         """The type whose rounding bounds this layer's error."""
         return dtype

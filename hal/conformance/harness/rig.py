@@ -315,13 +315,14 @@ class Rig:
         assert not image.changes(), f"an export changed {image.changes()}"
         assert data["length"] == length
         for name, history in sequence.prefix(length).items():
+            if name in self.shared:
+                continue
             layer = self.layers[name]
-            parts = (
-                {} if name in self.shared else layer.exported(history, self.home_parameters[name])
-            )
-            for part, want in parts.items():
-                key = f"{name}/{part}"
-                assert_close(data[key].float(), want, layer.precision(self.dtype), f"export {key}")
+            parts = layer.exported(history, self.home_parameters[name])
+            got = layer.unpacked({part: data[f"{name}/{part}"] for part in parts}, self.dtype)
+            for part, want in layer.unpacked(parts, self.dtype).items():
+                what = f"export {name}/{part}"
+                assert_close(got[part].float(), want, layer.precision(self.dtype), what)
         return data
 
     def receive(self, data: Mapping[str, Tensor], original: Sequence) -> Sequence:
