@@ -14,6 +14,8 @@ from .delta.hopper.host import HopperDeltaPrefill
 from .delta.prefill import TritonDeltaPrefill
 from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
+from .sparse.attention import TritonSparse
+from .sparse.compressor import TritonCompressor
 from .sparse.write import TritonEntryWrite
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
@@ -24,6 +26,8 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonAbsorbed,
     TritonMerge,
     TritonEntryWrite,
+    TritonSparse,
+    TritonCompressor,
     TritonConv,
     TritonScanPrefill,
     TritonScanDecode,

@@ -4,12 +4,15 @@ Rounding is done on the bits, so that every chip, and the interpreter, stores th
 """
 
 from dataclasses import dataclass
-from math import frexp
+from math import frexp, gcd
 
 import torch
 import triton.language as tl
 
-from ..common.language import inline
+from hal.plugins import Record
+
+from ..common.language import inline, narrow
+from ..common.program import padded
 
 MAGNITUDE, INFINITY, NAN = (tl.constexpr(x) for x in (0x7FFFFFFF, 0x7F800000, 0x7FC00000))
 DROPPED = tl.constexpr(20)  # bits of a float32's mantissa
@@ -33,6 +36,34 @@ class Fp8:
                 torch.tensor(info.max, dtype=torch.float32, device="cpu").view(torch.int32)
             ),
             unsigned_zero=dtype == torch.float8_e4m3fnuz,
+        )
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What a kernel that reads records needs of their `Record`."""
+
+    channels: int
+    width: int  # `channels`, padded
+    block: int
+    run: int  # the most channels, in a power of two, that always share a scale
+    rebias: float  # the worth of an 8-bit float over that of a float16 with its bits
+    scales_at: int
+    plain_at: int
+    aligned: bool  # every record starts on a multiple of 4 bytes
+
+    @staticmethod
+    def of(record: Record, aligned: bool = True) -> "Packing":
+        width = padded(record.channels)
+        return Packing(
+            channels=record.channels,
+            width=width,
+            block=record.block,
+            run=gcd(record.block, width),
+            rebias=2.0 ** (15 - Fp8.of(record.dtype).bias),
+            scales_at=record.scales_at,
+            plain_at=record.plain_at,
+            aligned=aligned,
         )
 
 
@@ -90,3 +121,40 @@ def store_bytes(target: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     bits = x.to(tl.int32 if size == 4 else tl.int16, bitcast=True)
     for i in tl.static_range(size):
         tl.store(target + i, (bits >> 8 * i).to(tl.uint8), mask)
+
+
+@inline
+def load_bytes(
+    source: tl.tensor, index: tl.tensor, mask: tl.tensor, dtype: tl.constexpr, aligned: tl.constexpr
+) -> tl.tensor:
+    """The floats at `index` from addresses of bytes, or 0. `aligned` is for their size."""
+    size: tl.constexpr = dtype.primitive_bitwidth // 8
+    if aligned:
+        x = tl.load(source.to(tl.pointer_type(dtype)) + index, mask, 0.0)
+    else:
+        bits = tl.load(source + size * index, mask, 0).to(tl.int32)
+        for i in tl.static_range(1, size):
+            bits |= tl.load(source + size * index + i, mask, 0).to(tl.int32) << 8 * i
+        x = bits.to(tl.int32 if size == 4 else tl.int16).to(dtype, bitcast=True)
+    return x
+
+
+@inline
+def load_narrow(
+    records: tl.tensor, held: tl.tensor, dtype: tl.constexpr, R: tl.constexpr
+) -> tl.tensor:
+    """The 8-bit channels of the records at these addresses [n], scaled: [n, R.width], or 0."""
+    column, run = tl.arange(0, R.width)[None, :], tl.arange(0, R.width // R.run)[None, :] * R.run
+    values = tl.load(records[:, None] + column, held[:, None] & (column < R.channels), 0)
+    scaled = held[:, None] & (run < R.channels)
+    scales = load_bytes(
+        records[:, None] + R.scales_at, run // R.block, scaled, tl.float32, R.aligned
+    )
+    # The same bits in a float16, but for the sign's place, have another bias. That needs no unit
+    # for 8-bit floats. Their NaN becomes a number, and its block's scale is NaN.
+    halves = (values.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+    x = halves.to(tl.float16, bitcast=True).to(tl.float32)
+    x = x.reshape([x.shape[0], R.width // R.run, R.run]) * (scales * R.rebias)[:, :, None]
+    if dtype == tl.float16:  # its largest values round to 2^16
+        x = tl.clamp(x, -65504.0, 65504.0, tl.PropagateNan.ALL)
+    return narrow(x.reshape([x.shape[0], R.width]), dtype)
