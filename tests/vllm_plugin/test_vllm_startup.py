@@ -161,6 +161,20 @@ def test_a_model_is_refused_with_its_reason(tmp_path, fields, reason):
     assert_refused(model, reason, load_format="dummy", max_model_len=64)
 
 
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [
+        ("deepseek_v32", "DeepseekV32ForCausalLM"),
+        ("glm_moe_dsa", "GlmMoeDsaForCausalLM"),
+        ("deepseek_v4", "DeepseekV4ForCausalLM"),
+        ("qwen4_exp_text", "Qwen4ExpForCausalLM"),
+    ],
+)
+def test_a_sparse_model_is_refused_before_it_is_built(tmp_path, family, architecture):
+    model = write_config(tmp_path, family, architectures=[architecture])
+    assert_refused(model, "sparse attention", load_format="dummy", max_model_len=64)
+
+
 def test_a_draft_model_with_state_is_refused(checkpoint):
     drafting = {"method": "draft_model", "model": str(checkpoint("mamba2"))}
     options = {"speculative_config": drafting | {"num_speculative_tokens": 2}}

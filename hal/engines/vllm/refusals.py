@@ -24,6 +24,7 @@ _SERVED = {
     "use_mm_prefix",
     "use_kv_connector",  # checked with the options
 }
+_INDEXER_KEYS = ("index_topk", "indexer_budget")  # DeepSeek's and GLM's, and Qwen4's
 _ASKED = {
     "use_sparse": "sparse attention",
     "use_per_head_quant_scales": "a cache scale for each head",
@@ -86,6 +87,8 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
             yield f"{name}: it writes the cache itself"
     if drafting is not None:
         yield from _unserved_drafting(drafting)
+    if model is not None and any(getattr(model.hf_text_config, x, None) for x in _INDEXER_KEYS):
+        yield "sparse attention, whose layers in vLLM run kernels of their own"
     if model is not None and model.enable_sleep_mode:
         yield "sleep mode, which would discard its buffers"
     if model is not None and model.use_mla and config.lora_config is not None:
