@@ -12,6 +12,7 @@ from .conv.host import TritonConv
 from .delta.decode import TritonDeltaDecode
 from .delta.hopper.host import HopperDeltaPrefill
 from .delta.prefill import TritonDeltaPrefill
+from .indexer.host import TritonIndexer
 from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
 from .sparse.attention import TritonSparse
@@ -28,6 +29,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonEntryWrite,
     TritonSparse,
     TritonCompressor,
+    TritonIndexer,
     TritonConv,
     TritonScanPrefill,
     TritonScanDecode,

@@ -1,0 +1,238 @@
+"""The best `top_k` entries of each token of a wave, exactly. A program owns one token.
+
+1. A sample of the scores gives a floor that somewhat more than `top_k` are likely to reach.
+2. One pass over all scores sets a bit for each that does. If too few do, the floor is lowered.
+3. These candidates are listed in order, and a search finds the best of them in registers. Where
+   they are too many for that, as when most are tied, they join the best so far in several rounds.
+
+So the sample decides only how long it takes. Nothing depends on the order in which threads run.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
+
+from ..common.language import INTERPRETED, NEW, PACKED, PAST, START, Args, entry_of, inline, steps
+
+SCANNED = tl.constexpr(256)  # rows at a time
+WORD = tl.constexpr(32)  # entries whose marks share an integer
+RUN = tl.constexpr(4)  # neighbours that are one load
+LEAST_RANK = tl.constexpr(8)  # of the floor in the sample; a lesser one says too little
+GUESSES = tl.constexpr(12)
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+NAN_RANK, NO_RANK = tl.constexpr(0x7F800001), tl.constexpr(-0x7FFFFFFF)
+
+
+@dataclass(frozen=True)
+class Constants:
+    top_k: int
+    ratio: int
+    room: int  # candidates in a round; at least twice `top_k`, and under 2^16
+    sample: int  # scores
+    marked: int  # bytes that a thread makes at a time
+    listed: int  # words that it reads at a time
+    threads: int
+    warps: int
+    registers: int
+    follows: bool
+    stages: int = 1
+
+
+@inline
+def _ranks(scores: tl.tensor) -> tl.tensor:
+    """Integers in the spec's order, in which -0.0 is 0.0, and NaN is above infinity."""
+    bits = scores.to(tl.int32, bitcast=True)
+    size = bits & MAGNITUDE
+    return tl.where(size >= NAN_RANK, NAN_RANK, tl.where(bits < 0, -size, size))
+
+
+@inline
+def _score(rank: tl.tensor) -> tl.tensor:
+    size = tl.abs(rank).to(tl.float32, bitcast=True)
+    return tl.where(rank < 0, -size, size)
+
+
+@inline
+def _count_bits(words: tl.tensor) -> tl.tensor:
+    """The compilers know this form, and make it one instruction."""
+    words = words - ((words >> 1) & 0x55555555)
+    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@inline
+def _logarithm(count: tl.tensor) -> tl.tensor:
+    """A float's bits are a rough one."""
+    return tl.maximum(count.to(tl.float32), 0.5).to(tl.int32, bitcast=True)
+
+
+@inline
+def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor) -> tl.tensor:
+    """A rank that at least `wanted` of the `count` reach. Either at most `spare` more reach it, or
+    fewer than `wanted` pass it.
+
+    High scores thin out about exponentially, so the first steps interpolate the logarithm of how
+    many reach each end. Later ones halve the range, which bounds their number.
+    """
+    low, high = tl.min(tl.where(ranks == NO_RANK, NAN_RANK, ranks)), tl.max(ranks) + 1
+    step = tl.zeros([], tl.int32)
+    at_low, at_high, aim = _logarithm(count), _logarithm(step), _logarithm(wanted + spare // 2)
+    while low + 1 < high:
+        share = (at_low - aim).to(tl.float32) / (at_low - at_high).to(tl.float32)
+        guess = _ranks(_score(low) + (_score(high) - _score(low)) * share)
+        halfway = (low >> 1) + (high >> 1) + (low & high & 1)
+        middle = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, halfway)
+        reached = tl.sum((ranks >= middle).to(tl.int32))
+        low, high = (
+            tl.where(reached >= wanted, middle, low),
+            tl.where(reached <= wanted + spare, middle, high),
+        )
+        at_low = tl.where(reached >= wanted, _logarithm(reached), at_low)
+        at_high = tl.where(reached >= wanted, at_high, _logarithm(reached))
+        step += 1
+    return low
+
+
+@inline
+def _floor(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """About the `wanted`-th highest in an evenly spread sample."""
+    runs: tl.constexpr = S.sample // RUN
+    first = (tl.arange(0, runs).to(tl.int64) * (visible // RUN) // runs).to(tl.int32) * RUN
+    ranks = _ranks(tl.load(scores + first[:, None] + tl.arange(0, RUN)[None, :]))
+    count = tl.full([], S.sample, tl.int32)
+    return _score(_cut(tl.ravel(ranks, can_reorder=True), count, wanted, wanted // 8))
+
+
+@inline
+def _mark(
+    scores: tl.tensor, marks: tl.tensor, visible: tl.tensor, floor: tl.tensor, S: tl.constexpr
+) -> None:
+    """Set a bit for each score that is not below the floor. A thread makes whole bytes of them,
+    from two loads each. The bits after the last entry's are arbitrary."""
+    bit, size = tl.arange(0, RUN)[None, :], tl.cdiv(visible, 2 * RUN)
+    for first in steps(0, size, S.marked * S.threads):
+        byte = tl.max_contiguous(first + tl.arange(0, S.marked * S.threads), 1)
+        source = scores + tl.minimum(byte, size - 1)[:, None] * (2 * RUN) + bit
+        lower = tl.where(tl.load(source) < floor, 0, 1 << bit)
+        upper = tl.where(tl.load(source + RUN) < floor, 0, 1 << (bit + RUN))
+        bits = tl.sum(lower | upper, 1).to(tl.uint8)
+        tl.store(marks.to(tl.pointer_type(tl.uint8)) + byte, bits, byte < size)
+
+
+@inline
+def _by_thread(each: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """Numbers from 0, as [threads, each]. In this shape a thread keeps its neighbouring values
+    through scattered loads and stores, which would otherwise go through shared memory."""
+    return tl.arange(0, S.threads)[:, None] * each + tl.arange(0, each)[None, :]
+
+
+@inline
+def _sums_before(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """In the order of `_by_thread`; and the sum of all."""
+    own = tl.sum(counts, 1)
+    return (tl.cumsum(own, 0) - own)[:, None] + tl.cumsum(counts, 1) - counts, tl.sum(own, 0)
+
+
+@inline
+def _list(
+    marks: tl.tensor, visible: tl.tensor, first: tl.tensor, most: tl.tensor, cells: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Store the marked entries in `cells`, `most` of them from the `first`. Gives how many are
+    marked in all."""
+    count = tl.zeros([], tl.int32)
+    for low in steps(0, tl.cdiv(visible, WORD), S.listed * S.threads):
+        word = low + _by_thread(S.listed, S)
+        left = visible - word * WORD
+        seen = tl.where(left < WORD, (1 << (left & (WORD - 1))) - 1, -1)
+        bits = (tl.load(marks + word, left > 0, 0) & seen).to(tl.uint32, bitcast=True)
+        counts = _count_bits(bits)
+        before, total = _sums_before(counts)
+        cell = count - first + before
+        count += total
+        wanted = (cell + counts > 0) & (cell < most)
+        for _ in steps(0, tl.max(tl.max(tl.where(wanted, counts, 0), 1), 0)):
+            rest = bits & (bits - 1)
+            entry = word * WORD + _count_bits((bits ^ rest) - 1)
+            tl.store(cells + cell, entry, (bits != 0) & (cell >= 0) & (cell < most))
+            bits, cell = rest, cell + 1
+    return count
+
+
+@inline
+def _keep_best(
+    scores: tl.tensor, cells: tl.tensor, count: tl.tensor, target: tl.tensor, S: tl.constexpr
+) -> None:
+    """Of the entries in `count` cells, which ascend. `target` may be those cells."""
+    cell = _by_thread(S.room // S.threads, S)
+    entries = tl.load(cells + cell)
+    ranks = tl.where(cell < count, _ranks(tl.load(scores + entries, cell < count)), NO_RANK)
+    cut = _cut(tl.ravel(ranks, can_reorder=True), count, tl.full([], S.top_k, tl.int32), 0)
+    # Two counts in one integer: of those above the cut, and of those that are tied with it.
+    before, total = _sums_before(tl.where(ranks > cut, 1, tl.where(ranks == cut, 1 << 16, 0)))
+    above, tied, open_places = before & 0xFFFF, before >> 16, S.top_k - (total & 0xFFFF)
+    kept = (ranks > cut) | ((ranks == cut) & (tied < open_places))
+    tl.debug_barrier()
+    tl.store(target + above + tl.minimum(tied, open_places), entries, kept)
+
+
+@inline
+def _row_of(rows: Args, token: tl.tensor) -> tl.tensor:
+    """The row that has this one of the rows' tokens, or their number if none has."""
+    found = tl.zeros([], tl.int32)
+    for first in steps(0, rows.length, SCANNED):
+        row = first + tl.arange(0, SCANNED)
+        entry, listed = entry_of(rows, row), row < rows.length
+        end = tl.load(entry + PACKED, listed, 0) + tl.load(entry + NEW, listed, 0)
+        found += tl.sum((listed & (end <= token)).to(tl.int32), 0)
+    return found
+
+
+@triton.jit
+def keep_best(
+    out: Args, scratch: tl.tensor, width: tl.tensor, rows: Args, first: tl.tensor, S: tl.constexpr
+) -> None:
+    """`scratch` has `width` scores for each program, then their candidates, then their marks."""
+    place = tl.program_id(0)
+    row = _row_of(rows, first + place)
+    if row >= rows.length:
+        return
+    entry = entry_of(rows, row)
+    token = first + place - tl.load(entry + PACKED)
+    visible = (tl.load(entry + PAST) + token + 1) // S.ratio
+    chosen = out.base + (tl.load(entry + START) + token).to(tl.int64) * out.stride
+    if S.follows and not INTERPRETED:
+        gdc_wait()
+    if visible <= S.top_k:
+        every = tl.arange(0, S.room // 2)
+        tl.store(chosen + every, tl.where(every < visible, every, -1), every < S.top_k)
+        return
+
+    scores, places = scratch + place * width, tl.num_programs(0)
+    ints = scratch.to(tl.pointer_type(tl.int32)) + places * width
+    cells = ints + place * S.room
+    marks = ints + places * S.room + place * tl.multiple_of(width // WORD, 8)
+    aim: tl.constexpr = (S.top_k + S.room) * 15 // 32  # too few cost more than too many
+    wanted = tl.maximum(aim * S.sample // visible, LEAST_RANK)
+    count = tl.zeros([], tl.int32)
+    while count < S.top_k:
+        floor = tl.full([], float("-inf"), tl.float32)
+        if (visible > S.room) & (wanted < S.sample):
+            floor = _floor(scores, visible, wanted, S)
+        _mark(scores, marks, visible, floor, S)
+        tl.debug_barrier()
+        count = _list(marks, visible, 0, S.room, cells, S)
+        tl.debug_barrier()
+        wanted *= 2
+
+    done = tl.minimum(count, S.room)
+    held = done
+    while held > 0:
+        _keep_best(scores, cells, held, chosen if done == count else cells, S)
+        more = tl.minimum(count - done, S.room - S.top_k)
+        if more > 0:
+            _list(marks, visible, done, more, cells + S.top_k, S)
+            tl.debug_barrier()
+        done, held = done + more, tl.where(more > 0, S.top_k + more, 0)

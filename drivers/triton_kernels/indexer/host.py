@@ -1,0 +1,190 @@
+"""Launching the indexer's kernels, for as many tokens at a time as the workspace has room for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import hal
+from hal.plugins import Cache, Rows, Scratch, SelectCall, Setup
+
+from ...machine import machine_of
+from ..common.arguments import Tokens
+from ..common.program import (
+    HEAD_FLOATS,
+    INT,
+    ROWS,
+    Program,
+    TritonKernel,
+    Type,
+    by_cache,
+    cdiv,
+    padded,
+    pointer,
+    unreadable,
+    view,
+    view_type,
+)
+from ..sparse.records import Fp8
+from . import best, scores, tiles
+from .scores import Keys, Strided, Wave
+
+MOST_WORKSPACE = 1 << 29  # bytes
+ROUNDED_TO = 256  # entries: a token's scores end with a whole block
+CUTS = 8  # for each program that the device can hold, where there are many tiles
+
+
+class Scorer(NamedTuple):
+    program: Program
+    tokens: int  # of a tile
+    resident: int  # programs that the device holds
+
+
+class Launch(NamedTuple):
+    first: int  # of the rows' tokens
+    tokens: int
+    programs: int  # that score
+    cuts: int
+
+
+class Plan(NamedTuple):
+    table: tuple[Any, ...]
+    scorer: Scorer
+    width: int  # scores of a token
+    launches: list[Launch]
+
+
+def _score_constants(
+    setup: Setup[hal.Indexer], most_tokens: int, dense: bool
+) -> scores.Constants | None:
+    """None if no tile fits the device."""
+    spec, machine = setup.spec, machine_of(setup.driver)
+    quantised = spec.cache_dtype is not None
+    widened = quantised and setup.dtype == torch.float32
+    itemsize = 1 + widened if quantised else setup.dtype.itemsize
+    blocks = padded(spec.heads, 1), padded(spec.head_dim, 32 if quantised else 16)
+    found = tiles.scores(machine, *blocks, itemsize, most_tokens)
+    return found and scores.Constants(
+        heads=spec.heads,
+        head_dim=spec.head_dim,
+        top_k=spec.top_k,
+        ratio=spec.ratio,
+        page_entries=setup.page_size // spec.ratio,
+        dense=dense,
+        quantised=quantised,
+        fp8=Fp8.of(spec.cache_dtype or torch.float8_e4m3fn),
+        widened=widened,
+        head_block=blocks[0],
+        channel_block=blocks[1],
+        chained=machine.architecture == "sm_90",
+        **found._asdict(),
+    )
+
+
+def _best_constants(setup: Setup[hal.Indexer]) -> best.Constants:
+    machine = machine_of(setup.driver)
+    found = tiles.best(machine, setup.spec.top_k, few_tokens=setup.role == "short")
+    follows = machine.architecture == "sm_90"
+    return best.Constants(setup.spec.top_k, setup.spec.ratio, follows=follows, **found._asdict())
+
+
+def _width(spec: hal.Indexer, context: int) -> int:
+    entries = context // spec.ratio
+    return cdiv(entries, ROUNDED_TO) * ROUNDED_TO if entries > spec.top_k else 0
+
+
+def _token_bytes(width: int, room: int) -> int:
+    """Its scores, their marks and its candidates."""
+    return 4 * (width + width // best.WORD.value + room)
+
+
+class TritonIndexer(TritonKernel[hal.Indexer]):
+    name = "triton-indexer"
+    specs = (hal.Indexer,)
+    roles = ("long", "short")
+
+    @classmethod
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        spec, context = setup.spec, setup.limits.context
+        if spec.top_k > tiles.MOST_TOP_K:
+            return f"top_k is {spec.top_k}, and it takes at most {tiles.MOST_TOP_K}"
+        if _score_constants(setup, setup.limits.tokens, dense=True) is None:
+            return "no tile of so many heads this wide fits the device"
+        if _token_bytes(_width(spec, context), _best_constants(setup).room) > MOST_WORKSPACE:
+            return f"one token's scores on a context of {context} pass {MOST_WORKSPACE} bytes"
+        return unreadable(setup)
+
+    def __init__(self, setup: Setup[hal.Indexer]) -> None:
+        super().__init__(setup)
+        limits, self._best_sizes = setup.limits, _best_constants(setup)
+        self.host_past = not setup.device_lengths
+        short = setup.role == "short"
+        self._most_new = sorted({1, limits.short}) if short else [limits.tokens]
+        tokens = min(limits.tokens, limits.rows * self._most_new[-1])
+        each = _token_bytes(_width(self.spec, limits.context), self._best_sizes.room)
+        self._room = min(tokens * each, MOST_WORKSPACE)  # bytes
+        self._scratch = Scratch(all=((self._room // 4,), torch.float32))
+        self.workspace = self._scratch.bytes
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        spec, parts = self.spec, self.setup.parts
+        scales = [cache["scales"] for cache in caches if "scales" in cache]
+        floats = Strided(pointer(torch.float32), Type("i32", ROUNDED_TO))
+        types = {
+            "q": Tokens(*view_type(self.setup.dtype, spec.head_dim, 2)),
+            "weights": HEAD_FLOATS,
+            "k": Keys(*view_type(parts["k"].dtype, spec.head_dim, 2, (c["k"] for c in caches))),
+            "k_scales": Strided(*view_type(torch.float32, parts["k"].shape[0], 1, scales)),
+            "scores": floats,
+            "rows": ROWS,
+            "wave": Wave(INT, INT),
+        }
+        dense = all(cache["k"].stride(1) == spec.head_dim for cache in caches)
+        self._scorers = []
+        for most in self._most_new:
+            sizes = _score_constants(self.setup, most, dense)
+            assert sizes is not None
+            program = self.compile(scores.score_entries, sizes, **types)
+            resident = program.resident(self.machine) * self.machine.processors
+            self._scorers.append(Scorer(program, sizes.tokens * sizes.products, resident))
+        self._keep_best = self.compile(
+            best.keep_best,
+            self._best_sizes,
+            out=Strided(*view_type(torch.int32, spec.top_k, 1)),
+            scratch=pointer(torch.float32),
+            width=Type("i32", ROUNDED_TO),
+            rows=ROWS,
+        )
+        self._bound = by_cache(
+            caches, lambda c: (view(c["k"]), view(c["scales"]) if scales else (self.nothing, 0))
+        )
+
+    def plan(self, rows: Rows) -> Plan:
+        context = self.setup.limits.context
+        if self.host_past and not rows.bucket:
+            context = int((rows.past + rows.new).max(initial=0))
+        width = _width(self.spec, context)
+        scorer = self._scorers[0 if rows.max_new == 1 else -1]
+        most = self._room // _token_bytes(width, self._best_sizes.room)
+        total = max(1, min(rows.tokens, rows.count * rows.max_new))
+        wave = cdiv(total, cdiv(total, most))
+        launches = []
+        for first in range(0, total, wave):
+            tokens = min(wave, total - first)
+            count = min(tokens, tokens // scorer.tokens + rows.count)  # of tiles, at most
+            # A few long pieces all run at once. Else many short ones keep the device evenly full.
+            cuts = (
+                scorer.resident - count if 8 * count <= scorer.resident else CUTS * scorer.resident
+            )
+            cuts = max(1, min(cuts, count * width // ROUNDED_TO))
+            launches.append(Launch(first, tokens, count + cuts, cuts))
+        return Plan(rows.table, scorer, width, launches)
+
+    def run(self, plan: Plan, call: SelectCall, cache: Cache, workspace: Tensor) -> None:
+        inputs = view(call.q), self.floats(call.weights), *self._bound[id(cache)]
+        scratch = self._scratch.views(workspace)["all"]
+        for first, tokens, programs, cuts in plan.launches:
+            wave = first, tokens
+            plan.scorer.program(programs, *inputs, (scratch, plan.width), plan.table, wave, cuts)
+            self._keep_best(tokens, view(call.out), scratch, plan.width, plan.table, first)
