@@ -40,9 +40,17 @@ PATH_FIELDS = (
     "precision",
     "gated",
     "bidirectional",
+    "entries",
+    "products",
+    "widened",
+    "room",
 )
 Case = tuple[hal.Spec, torch.dtype, int]  # with its drafts
 Job = tuple[Any, ...]
+
+
+def indexer_fp8(machine: Machine) -> torch.dtype | None:
+    return next((dtype for dtype in machine.fp8 if dtype != torch.float8_e5m2), None)
 
 
 def models(machine: Machine) -> Iterator[Case]:
@@ -52,6 +60,7 @@ def models(machine: Machine) -> Iterator[Case]:
     yield hal.Mamba2(2, 64, 128, 1), BF16, 3
     yield hal.LinearAttention(2, 128, 128), BF16, 3
     yield hal.GatedDelta(1, 1, 128, 128), BF16, 3  # so few heads that long rows are cut
+    yield hal.Indexer(64, 128, 2048, cache_dtype=indexer_fp8(machine)), BF16, 0
 
 
 def grid(machine: Machine) -> Iterator[Case]:
@@ -65,6 +74,9 @@ def grid(machine: Machine) -> Iterator[Case]:
     for stored in machine.fp8[:1]:
         yield hal.Attention(32, 8, 128, cache_dtype=stored), torch.float16, 0
         yield hal.LatentAttention(16, 512, 128, 64, 128, cache_dtype=stored), BF16, 0
+    for dtype, stored in product((BF16, torch.float32), {None, indexer_fp8(machine)}):
+        yield hal.Indexer(4, 256, 512, ratio=4, cache_dtype=stored), dtype, 0
+        yield hal.Indexer(64, 128, 2048, cache_dtype=stored), dtype, 0
     for dtype in BF16, torch.float32:
         yield hal.CausalConv(10240, 9), dtype, 3
     yield hal.Mamba2(2, 128, 128, 1, state_dtype=BF16), BF16, 3  # whole, not in planes

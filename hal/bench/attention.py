@@ -35,19 +35,16 @@ class Attending(ABC):
         self.workload, self.driver, self.kernels = w, driver, kernels
         self.draw = Draw(driver.device)
         self.limits = hal.Limits(rows=len(w.new), tokens=sum(w.new), context=max(w.keys))
-        count = w.shape["heads"]
-        self.heads = self.draw.ints(sorted({0, count // 3, count - 1})).long()
         self.finite = torch.ones((), dtype=torch.bool, device=driver.device)
 
     @abstractmethod
     def call(self) -> None: ...
 
     @abstractmethod
-    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
-        """Output and LSE of one row's sampled heads."""
+    def check(self) -> Check: ...
 
-    def _open_paged(self, spec: hal.Attention | hal.LatentAttention, k: Tensor, v: Tensor) -> None:
-        """Write every row's keys to shuffled pages, and plan the step."""
+    def _open(self, spec: hal.Spec) -> list[Tensor]:
+        """Plan the step on shuffled pages. Gives the locations of each row's keys."""
         w, size = self.workload, self.workload.shape["page"]
         counts = [-(-keys // size) for keys in w.keys]
         self.runtime = self.driver.open(
@@ -59,12 +56,18 @@ class Attending(ABC):
             kernels=self.kernels,
         )
         tables = self.draw.shuffled(sum(counts)).long().split(counts)
-        offsets = torch.arange(size, device=k.device)
-        for table, keys, values in zip(tables, k.split(w.keys), v.split(w.keys), strict=True):
-            locations = (table[:, None] * size + offsets).flatten()[: len(keys)]
-            self.runtime.write(LAYER, keys, values, locations)
         pages = [table.tolist() for table in tables]
         self.step = self.runtime.plan(hal.Batch(list(w.past), list(w.new), pages))
+        offsets = torch.arange(size, device=self.driver.device)
+        return [
+            (table[:, None] * size + offsets).flatten()[:keys]
+            for table, keys in zip(tables, w.keys, strict=True)
+        ]
+
+    def _new_tokens(self, x: Tensor) -> Tensor:
+        """Of a tensor that has every row's keys or values."""
+        w = self.workload
+        return torch.cat([row[past:] for row, past in zip(x.split(w.keys), w.past, strict=True)])
 
     def trial(self) -> Trial:
         return Trial(self.call, self._spoil, self._inspect)
@@ -77,6 +80,24 @@ class Attending(ABC):
 
     def _inspect(self) -> None:
         self.finite &= self.out.isfinite().all()
+
+
+class Dense(Attending):
+    """Attention to all keys, of which a few heads are checked."""
+
+    def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
+        super().__init__(w, driver, kernels)
+        count = w.shape["heads"]
+        self.heads = self.draw.ints(sorted({0, count // 3, count - 1})).long()
+
+    @abstractmethod
+    def reference(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        """Output and LSE of one row's sampled heads."""
+
+    def _open_paged(self, spec: hal.Attention | hal.LatentAttention, k: Tensor, v: Tensor) -> None:
+        counts = self.workload.keys
+        for row in zip(k.split(counts), v.split(counts), self._open(spec), strict=True):
+            self.runtime.write(LAYER, *row)
 
     def check(self) -> Check:
         w = self.workload
@@ -92,7 +113,7 @@ class Attending(ABC):
         return Check(errors, ATTENTION_BOUND, bool(self.finite))
 
 
-class Grouped(Attending):
+class Grouped(Dense):
     def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
         super().__init__(w, driver, kernels)
         h, kv_heads, d = (w.shape[key] for key in ("heads", "kv_heads", "dim"))
@@ -102,11 +123,7 @@ class Grouped(Attending):
         self.out = torch.empty_like(self.q)
         self.kv_heads = self.heads // (h // kv_heads)
         self._open_paged(self.spec, self.k, self.v)
-        new = [
-            torch.cat([row[past:] for row, past in zip(x.split(w.keys), w.past)])
-            for x in (self.k, self.v)
-        ]
-        self.whole = partial(self.call, *new)
+        self.whole = partial(self.call, self._new_tokens(self.k), self._new_tokens(self.v))
 
     def call(self, k: Tensor | None = None, v: Tensor | None = None) -> None:
         self.step.attention(LAYER, self.q, k, v, out=self.out)
@@ -116,7 +133,7 @@ class Grouped(Attending):
         return self.spec.reference(self.q[queries, self.heads], k, v)
 
 
-class Expanded(Attending):
+class Expanded(Dense):
     """MLA with expanded heads: causal over the new tokens, or not causal over cached context."""
 
     def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
@@ -140,7 +157,7 @@ class Expanded(Attending):
         return self.spec.reference(self.q[queries, self.heads], k, v)
 
 
-class Absorbed(Attending):
+class Absorbed(Dense):
     """MLA decode. Every call writes the same new token to the same place."""
 
     def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:

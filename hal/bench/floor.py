@@ -13,6 +13,7 @@ from hal.bench.timer import Trial, microseconds
 from hal.bench.workloads import Workload
 
 LATENT, ROPE = 512, 64  # the widths of MLA's cache
+RECORD = 656  # bytes of an entry of that cache in fp8, with its scales
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ def cost(w: Workload) -> tuple[float, int]:
         token = 4 * (h + s["key_heads"]) * s["dim"] + h * (gates + 2)
         return 6 * t * state, t * token + 8 * rows * state
 
+    if w.layer in ("select", "sparse"):
+        return _sparse_cost(w)
+
     keys = sum(w.keys)
     pairs: float = sum(new * past for new, past in zip(w.new, w.past, strict=True))
     if w.family != "mla-context":
@@ -69,3 +73,18 @@ def cost(w: Workload) -> tuple[float, int]:
         return 2 * pairs * h * width, 2 * t * h * width + 2 * keys * (LATENT + ROPE)
     width = s["qk"] + s["v"]
     return 2 * pairs * h * width, 2 * h * width * (t + keys)
+
+
+def _sparse_cost(w: Workload) -> tuple[float, int]:
+    """An 8-bit operation counts as half of one. A token that sees at most `top_k` entries needs
+    no scores, and an entry that several tokens choose is read once."""
+    t, h, top_k = sum(w.new), w.shape["heads"], w.shape["top_k"]
+    visible = [range(past + 1, past + new + 1) for new, past in zip(w.new, w.past, strict=True)]
+    if w.layer == "select":
+        dim, scored = w.shape["dim"], [count for row in visible for count in row if count > top_k]
+        keys = sum(count for count in w.keys if count > top_k)
+        inputs = len(scored) * h * (2 * dim + 4) + keys * (dim + 4)
+        return sum(scored) * h * dim, inputs + 4 * t * top_k
+    chosen = [sum(min(count, top_k) for count in row) for row in visible]
+    entries, width = sum(map(min, chosen, w.keys)), 2 * LATENT + ROPE
+    return 2 * sum(chosen) * h * width, t * (2 * h * width + 4 * top_k) + entries * RECORD

@@ -17,6 +17,7 @@ from hal.bench.check import Check
 from hal.bench.draw import Draw
 from hal.bench.mixers import mixer_for
 from hal.bench.peers import PEERS
+from hal.bench.sparse import Selecting, Sparse
 from hal.bench.state import Sequences, ring_cells
 from hal.bench.workloads import Workload, named
 
@@ -86,4 +87,5 @@ def _subject(
 ) -> Sequences | Attending:
     if w.recurrent:
         return Sequences(w, mixer_for(w, Draw(driver.device)), driver, kernels)
-    return attending(w, driver, kernels)
+    subjects = {"select": Selecting, "sparse": Sparse}
+    return subjects.get(w.layer, attending)(w, driver, kernels)

@@ -94,7 +94,7 @@ def _method_notes(driver: hal.Driver, workloads: Sequence[Workload]) -> list[str
             " steps as the ring has cells, so folds count. The floor there reads and writes the"
             " whole state, so a ring can go below it."
         )
-    if any(w.family == "mla-decode" or w.layer == "gqa" for w in workloads):
+    if any(w.family == "mla-decode" or w.layer in ("gqa", "select", "sparse") for w in workloads):
         notes.append(
             "Attention is timed alone, as the peers are. In brackets is the whole call, with the"
             " cache write and, in mla-decode, both projections."

@@ -48,7 +48,7 @@ class Workload:
             return tuple(max(min(lengths[row], 9), lengths[row] // 32) for row in rows)
 
         caps = {"heads": max(2, self.shape.get("heads", 0) // 32), "kv_heads": 1, "groups": 2}
-        caps |= {"key_heads": 1, "channels": 320}
+        caps |= {"key_heads": 1, "channels": 320, "top_k": 32}
         shape = {key: min(size, caps.get(key, size)) for key, size in self.shape.items()}
         past = tuple(self.past[row] for row in rows) if self.recurrent else shorter(self.past)
         return replace(self, new=shorter(self.new), past=past, shape=shape)
@@ -70,6 +70,13 @@ MINIMAX = {"heads": 64, "dim": 128}
 QWEN_NEXT = {"heads": 32, "key_heads": 16, "dim": 128}
 KIMI = {"heads": 32, "key_heads": 32, "dim": 128}
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "page": 16}
+INDEXER = {"heads": 64, "dim": 128, "top_k": 2048, "page": 64}  # DeepSeek-V3.2's, as the next is
+SPARSE_MLA = {"heads": 128, "top_k": 2048, "page": 64}
+LONG_CONTEXTS = [
+    ("decode", "b32x65536", (1,) * 32, 65535),
+    ("prefill", "1x2048", (2048,), 0),
+    ("prefill", "1x2048-on-131072", (2048,), 131072),
+]
 PREFILLS = {"1x8192": (8192,), "8x2048": (2048,) * 8, "64-ragged": _spread(64, 16, 496)}
 
 WORKLOADS = [
@@ -89,11 +96,20 @@ WORKLOADS = [
     _load("mla-prefill", "4x4096-d256", (4096,) * 4, 0, heads=8, qk=256, v=256),
     _load("mla-context", "4x512-on-8192", (512,) * 4, 8192, heads=16, qk=192, v=128),
     *(_load("mla-decode", f"b64-h{h}", (1,) * 64, 4095, heads=h, page=64) for h in (16, 128)),
+    _load("mla-decode", "b32x65536", (1,) * 32, 65535, heads=128, page=64),
     _load("gqa-prefill", "4x4096", (4096,) * 4, 0, **LLAMA),
     _load("gqa-decode", "b64x4096", (1,) * 64, 4095, **LLAMA),
     _load("gqa-decode", "b1x32768", (1,), 32767, **LLAMA),
     _load("gqa-decode", "b64-skewed", (1,) * 64, (32767, *_spread(63, 64, 2048)), **LLAMA),
     _load("gqa-mixed", "63+1x1024", (1,) * 63 + (1024,), (4095,) * 63 + (3072,), **LLAMA),
+    *(
+        _load(f"select-{phase}", name, new, past, **INDEXER)
+        for phase, name, new, past in LONG_CONTEXTS
+    ),
+    *(
+        _load(f"sparse-{phase}", name, new, past, **SPARSE_MLA)
+        for phase, name, new, past in LONG_CONTEXTS
+    ),
 ]
 
 

@@ -30,7 +30,8 @@ def test_every_family_is_timed_and_passes_its_check(cpu, name):
     result = measure(name, cpu)
     assert result.microseconds > 0
     assert result.check.faults == []
-    assert result.check.errors["output"] > 1e-4  # bfloat16's rounding: it met a real reference
+    if named(name).layer != "select":
+        assert result.check.errors["output"] > 1e-4  # bfloat16's rounding: it met a real reference
     assert ("state" in result.check.errors) == named(name).recurrent
 
 
@@ -44,6 +45,7 @@ def test_every_family_is_timed_and_passes_its_check(cpu, name):
         ("gqa-mixed/63+1x1024", "attention"),
         ("mla-context/4x512-on-8192", "ragged_attention"),
         ("mla-decode/b64-h16", "latent_attention"),
+        ("sparse-prefill/1x2048", "sparse_attention"),
     ],
 )
 def test_an_output_that_is_two_percent_off_fails(cpu, monkeypatch, name, method):
@@ -57,6 +59,20 @@ def test_an_output_that_is_two_percent_off_fails(cpu, monkeypatch, name, method)
     monkeypatch.setattr(hal.Step, method, wrong)
     [fault] = measure(name, cpu).check.faults
     assert fault.startswith("output error")
+
+
+@pytest.mark.parametrize("fault", ["other weights", "a repeat", "padding"])
+def test_a_wrong_selection_fails(cpu, monkeypatch, fault):
+    right = hal.Step.select
+
+    def wrong(step, layer, q, k, weights, out):
+        right(step, layer, q, k, weights + 0.3 * (fault == "other weights"), out=out)
+        if fault != "other weights":
+            out[:, 0] = out[:, 1] if fault == "a repeat" else -1
+
+    monkeypatch.setattr(hal.Step, "select", wrong)
+    [reported] = measure("select-decode/b32x65536", cpu).check.faults
+    assert reported.startswith("selection error")
 
 
 def test_the_launch_that_mla_decode_times_alone_is_checked(cpu):

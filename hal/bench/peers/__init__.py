@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hal.bench.draw import Draw
-from hal.bench.peers import attention, delta, rings, state
+from hal.bench.peers import attention, delta, indexer, rings, state
 from hal.bench.peers.slots import Contender
 from hal.bench.timer import Trial
 from hal.bench.workloads import Workload
@@ -86,5 +86,9 @@ PEERS: dict[str, dict[str, Peer]] = {
     "gqa-prefill": _GROUPED,
     "gqa-decode": _GROUPED,
     "gqa-mixed": _GROUPED,
+    "select-decode": {"deepgemm-bare": Peer("vllm", indexer.deepgemm_decode)},
+    "select-prefill": {"deepgemm-bare": Peer("vllm", indexer.deepgemm_prefill)},
+    "sparse-decode": {},
+    "sparse-prefill": {},
 }
 NAMES = sorted({name for peers in PEERS.values() for name in peers})

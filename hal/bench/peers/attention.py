@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 MLA_SCALE = 192**-0.5
 
 
-class _Pages:
+class Pages:
     """Shuffled pages, as a padded table and in FlashInfer's flat form."""
 
     def __init__(self, w: Workload, draw: Draw) -> None:
@@ -70,8 +70,8 @@ def flashinfer_expanded(w: Workload, draw: Draw) -> Call:
     return lambda: op.run(q, k, v, return_lse=True)
 
 
-def _absorbed(w: Workload, draw: Draw) -> tuple[_Pages, Tensor, Tensor]:
-    p = _Pages(w, draw)
+def _absorbed(w: Workload, draw: Draw) -> tuple[Pages, Tensor, Tensor]:
+    p = Pages(w, draw)
     q = draw.normal(len(w.new), w.shape["heads"], LATENT + ROPE)
     return p, q, draw.normal(p.count, p.size, 1, LATENT + ROPE)
 
@@ -111,8 +111,8 @@ def vllm_absorbed(w: Workload, draw: Draw) -> Call:
     return lambda: attend(q, cache, cache[..., :LATENT], out, lse, *rest, is_mla=True)
 
 
-def _grouped(w: Workload, draw: Draw) -> tuple[_Pages, Tensor, Tensor, Tensor, Tensor]:
-    p, d = _Pages(w, draw), w.shape["dim"]
+def _grouped(w: Workload, draw: Draw) -> tuple[Pages, Tensor, Tensor, Tensor, Tensor]:
+    p, d = Pages(w, draw), w.shape["dim"]
     q = draw.normal(sum(w.new), w.shape["heads"], d)
     k, v = (draw.normal(p.count, p.size, w.shape["kv_heads"], d) for _ in range(2))
     return p, q, k, v, torch.empty_like(q)
