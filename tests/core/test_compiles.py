@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hal_drivers.triton_kernels.common.matrix_addresses import unaddressed
 from hal_drivers.triton_kernels.common.program import RELEASE
-from hal_drivers.triton_kernels.delta.hopper.host import GLUON_RELEASE
+from hal_drivers.triton_kernels.delta.hopper.host import GLUON_RELEASES
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
 KERNELS = """attend_shares attend_tiles combine conv_decode conv_prefill delta_chain delta_decode
@@ -17,7 +17,7 @@ prepare_conv scan_decode scan_prefill summarise write"""
 def test_model_sized_kernels_compile_and_fit(python, target):
     *lines, _ = python(SCRIPT, "--models", "--target", target, TRITON_INTERPRET=None).splitlines()
     expected = set(KERNELS.split())
-    if target == "sm_90" and RELEASE == GLUON_RELEASE:
+    if target == "sm_90" and RELEASE in GLUON_RELEASES:
         expected.add("delta_prefill_hopper")
     assert {line.split()[7] for line in lines} == expected
 

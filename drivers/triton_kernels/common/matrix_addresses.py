@@ -23,7 +23,9 @@ def disassembled(cubin: bytes) -> list[str]:
         tools = triton.knobs.nvidia
         command = [tools.cuobjdump.path, "-sass", file.name]
         environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
-        text = subprocess.check_output(command, text=True, env=environment)
+        text = subprocess.check_output(
+            command, text=True, env=environment, stderr=subprocess.STDOUT
+        )
     return re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", text, re.MULTILINE)
 
 

@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...common.language import Args
 from ..prefill_language import PrefillShape
+from .renamed import async_load, barrier, reinterpret
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 Descriptor: TypeAlias = tma.tensor_descriptor
@@ -123,7 +124,7 @@ def vectors(count: gl.constexpr, size: gl.constexpr) -> Shared:
 
 @gluon.jit
 def of_chunk(vector: Shared, chunk: gl.tensor) -> Shared:
-    return vector._reinterpret(gl.float32, vector.shape, plain(1)).index(chunk)
+    return reinterpret(vector, gl.float32, vector.shape, plain(1)).index(chunk)
 
 
 @gluon.jit
@@ -158,7 +159,7 @@ def stack(columns: Args) -> gl.tensor:
 @gluon.jit
 def broadcast_four(floats: Shared, first: gl.constexpr) -> Args:
     """Four of each chunk's floats, in all the threads of that chunk."""
-    floats = floats._reinterpret(gl.float32, [2, 1, floats.numel // 2], plain(3))
+    floats = reinterpret(floats, gl.float32, [2, 1, floats.numel // 2], plain(3))
     return unstack(floats.slice(first, 4, dim=2).load(threads(gl.num_warps(), 4)))
 
 
@@ -231,7 +232,7 @@ def described(
 
 @gluon.jit
 def as_block(tile: Shared, described: Descriptor) -> Shared:
-    return tile._reinterpret(tile.dtype, described.block_shape, described.layout)
+    return reinterpret(tile, tile.dtype, described.block_shape, described.layout)
 
 
 @gluon.jit
@@ -240,7 +241,7 @@ def fetch(
     arrived: Shared,
 ) -> None:  # fmt: skip
     corner = [head.to(gl.int32), token, channel]
-    tma.async_copy_global_to_shared(source, corner, arrived, as_block(tile, source))
+    async_load(source, corner, arrived, as_block(tile, source))
 
 
 @gluon.jit
@@ -265,7 +266,7 @@ def await_earlier(ring: Shared, batch: gl.tensor, back: gl.constexpr) -> None:
 @gluon.jit
 def announce(ring: Shared, number: gl.tensor) -> None:
     """Once every warp of the partition has come here."""
-    gl.thread_barrier()
+    barrier()
     mbarrier.arrive(of_batch(ring, number))
 
 
@@ -300,7 +301,7 @@ def overshoots(buffers: Args, batch: gl.tensor) -> gl.tensor:
 def hand_over(solved: gl.tensor, buffers: Args, batch: gl.tensor, overshoot: gl.tensor) -> None:
     """Give the carriers a batch's updates and mixes, one chunk's above the other's."""
     targets = of_batch(buffers.solved, batch)
-    targets = targets._reinterpret(gl.bfloat16, [2, solved.shape[0], 32], NARROW_TILE)
+    targets = reinterpret(targets, gl.bfloat16, [2, solved.shape[0], 32], NARROW_TILE)
     first, rest = rounded(solved)
     second, rest = rounded(rest)
     targets.index(0).store(first)

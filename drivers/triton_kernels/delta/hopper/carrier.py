@@ -39,6 +39,7 @@ from .buffers import (
     pieces,
 )
 from .channel_solver import TILES, WRITES_TILE
+from .renamed import async_store, reinterpret
 from .slot import admission, initial_state, leave_state, prefetch_state
 
 HELD_TOKENS = gl.constexpr(128)  # of v and y, which is room for half of a carrier's state too
@@ -80,7 +81,7 @@ def _tiles(
         tokens = buffers.tokens.index(batch % S.slots * TILES + part)
     else:
         tokens = of_batch(buffers.tokens, batch)
-    return tokens._reinterpret(gl.bfloat16, [8 * S.chunk // rows, rows, HALF], TILE)
+    return reinterpret(tokens, gl.bfloat16, [8 * S.chunk // rows, rows, HALF], TILE)
 
 
 @gluon.jit
@@ -90,7 +91,7 @@ def _solved(
     """[tokens, the updates' rows and then the mixes']"""
     held = of_batch(buffers.residues if piece == 2 else buffers.solved, batch)
     rows: gl.constexpr = S.chunk if S.per_channel else 2 * S.chunk
-    tiles = held._reinterpret(gl.bfloat16, [held.shape[0] // rows, rows, 32], NARROW_TILE)
+    tiles = reinterpret(held, gl.bfloat16, [held.shape[0] // rows, rows, 32], NARROW_TILE)
     tile = tiles.index(piece % 2 * 2 + chunk)
     if not S.per_channel:
         tile = tile.permute((1, 0))
@@ -227,7 +228,7 @@ def move(
                 if segment.emits:
                     y = as_block(of_batch(values.tiles, turn + number), target)
                     corner = [head.to(gl.int32), number * S.chunk, first]
-                    tma.async_copy_shared_to_global(target, corner, y)
+                    async_store(target, corner, y)
                 tma.store_wait(1)
             later = number + ahead
             if later < chunks:

@@ -42,6 +42,7 @@ from .buffers import (
     unstack,
     vectors,
 )
+from .renamed import barrier, reinterpret
 
 CHUNK = gl.constexpr(16)
 THREADS, COLUMNS = gl.constexpr(threads(4)), gl.constexpr(threads(1))
@@ -150,7 +151,7 @@ def _above(upper: gl.tensor, lower: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _taken(lines: Shared, dtype: gl.constexpr) -> gl.tensor:
     width: gl.constexpr = lines.shape[1] * 16 // dtype.primitive_bitwidth
-    lines = lines._reinterpret(dtype, [2, CHUNK, width], plain(3))
+    lines = reinterpret(lines, dtype, [2, CHUNK, width], plain(3))
     return lines.slice(0, 2 * HALF, dim=2).load(CHANNELS).to(gl.float32)
 
 
@@ -170,7 +171,7 @@ def _take_decays(inputs: Args) -> gl.tensor:
 def _exchanged(shares: Args, exchange: Shared) -> gl.tensor:
     """Each thread gives a share of every sum, and takes half of the shares of one sum."""
     exchange.store(stack(shares))
-    gl.thread_barrier()
+    barrier()
     taken = exchange.load(SHARES)
     keep_order()  # the next round's products hide the wait for these
     return taken

@@ -16,7 +16,7 @@ from ...common.ring import layout_of
 from ..prefill import Launch, Plan, Scan, SegmentedPrefill
 from ..prefill_segments import WHOLE
 
-GLUON_RELEASE = 3, 6  # its interface changes with every release, and only this one has been run
+GLUON_RELEASES = (3, 6), (3, 8), (3, 9)  # its interface changes, so each new one needs a check
 HEAD_SIZE = 128
 START_COST = 200  # of a program: the tokens that it could have run in the time it takes to start
 SHORT_ROW = 512  # tokens; on rows of 2,048, a program for each head was the faster
@@ -49,8 +49,9 @@ class HopperDeltaPrefill(SegmentedPrefill):
             return "Triton's interpreter does not run Gluon"
         if machine_of(setup.driver).architecture != "sm_90":
             return "it is written for sm_90"
-        if RELEASE != GLUON_RELEASE:
-            return "it is written for the Gluon of Triton {}.{}".format(*GLUON_RELEASE)
+        if RELEASE not in GLUON_RELEASES:
+            releases = ", ".join(f"{major}.{minor}" for major, minor in GLUON_RELEASES)
+            return f"it is written for the Gluon of Triton {releases}"
         sizes = setup.spec.key_dim, setup.spec.value_dim
         if setup.dtype != torch.bfloat16 or sizes != (HEAD_SIZE, HEAD_SIZE):
             return f"it takes only bfloat16, and {HEAD_SIZE} keys and values"
@@ -62,8 +63,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
         super().__init__(setup)
         found = [PER_CHANNEL] if self.spec.per_channel else [WHOLE_HEADS, HALF_HEADS]
         self._sizes = [
-            self.prefill_constants(Constants, warps=4, stages=1, **tiles._asdict())
-            for tiles in found
+            self.prefill_constants(Constants, warps=4, stages=1, **tiles._asdict()) for tiles in found
         ]
         # Halving the heads saves as much as three segments do.
         fewest = 3 if self.spec.per_channel else 4

@@ -12,6 +12,7 @@ from ...common.span_language import report, store_span
 from ..language import ring_cells
 from ..prefill_segments import summary_size
 from .buffers import HALF, Shared, accumulator
+from .renamed import barrier, reinterpret
 
 # A half of the state, [values, keys], as a slot stores it, and on its way between that layout and
 # an accumulator's.
@@ -47,10 +48,10 @@ def admission(
 
 @gluon.jit
 def _rearranged(x: gl.tensor, staging: Shared, layout: gl.constexpr) -> gl.tensor:
-    staging = staging._reinterpret(gl.float32, [HALF, HALF], STAGED)
-    gl.thread_barrier()
+    staging = reinterpret(staging, gl.float32, [HALF, HALF], STAGED)
+    barrier()
     staging.store(x)
-    gl.thread_barrier()
+    barrier()
     return staging.load(layout)
 
 

@@ -48,6 +48,7 @@ from .buffers import (
     unstack,
     vectors,
 )
+from .renamed import barrier, reinterpret
 
 CHUNK = gl.constexpr(32)
 THREADS = gl.constexpr(threads(4))
@@ -100,7 +101,7 @@ def load(
         for low in range(0, work.tokens, 2 * CHUNK):
             await_earlier(buffers.freed, batch, S.slots + 1)
             arrived, tiles = of_batch(inputs.loaded, batch), of_batch(buffers.tokens, batch)
-            tiles = tiles._reinterpret(gl.bfloat16, [8, CHUNK, HALF], TILE)
+            tiles = reinterpret(tiles, gl.bfloat16, [8, CHUNK, HALF], TILE)
             mbarrier.expect(arrived, 4 * CHUNK * HALF * 2)
             for tile in gl.static_range(4):
                 first, target = low + tile // 2 * CHUNK, tiles.index(2 * tile + kind)
@@ -148,7 +149,7 @@ def _rows(columns: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _by_thread(vector: Shared) -> gl.tensor:
     """Each token's entry, in the threads of both its rows."""
-    x = vector._reinterpret(gl.float32, [2, 1, CHUNK], plain(3)).load(KINDS)
+    x = reinterpret(vector, gl.float32, [2, 1, CHUNK], plain(3)).load(KINDS)
     x, _ = gl.broadcast(x, gl.zeros([2, 2, CHUNK], gl.float32, KINDS))
     return gl.convert_layout(x.reshape([2, 64]), THREADS, assert_trivial=True)
 
@@ -211,7 +212,7 @@ def solve(buffers: Args, inputs: Args, work: Args, own: gl.constexpr, S: gl.cons
     mixes = thread >= CHUNK
     for batch in range(own, work.heads * work.batches, S.solvers):
         await_turn(inputs.loaded, batch)
-        tiles = of_batch(buffers.tokens, batch)._reinterpret(gl.bfloat16, [4, 64, HALF], TILE)
+        tiles = reinterpret(of_batch(buffers.tokens, batch), gl.bfloat16, [4, 64, HALF], TILE)
         first, second = _start_products(tiles, 0), _start_products(tiles, 1)
         await_earlier(buffers.freed, batch, S.slots)
         sinces, overshoot = of_batch(inputs.sinces, batch), overshoots(buffers, batch)
@@ -222,12 +223,12 @@ def solve(buffers: Args, inputs: Args, work: Args, own: gl.constexpr, S: gl.cons
         # The products borrow the memory of the first two pieces of their own result.
         borrowed = of_batch(buffers.solved, batch)
         swizzled: gl.constexpr = gl.SwizzledSharedLayout(4, 1, SWIZZLE, [1, 0])
-        by_chunk = borrowed._reinterpret(gl.float32, [2, 64, CHUNK], swizzled)
+        by_chunk = reinterpret(borrowed, gl.float32, [2, 64, CHUNK], swizzled)
         _store_products(first, by_chunk.index(0), of_chunk(squares, 0))
         _store_products(second, by_chunk.index(1), of_chunk(squares, 1))
-        gl.thread_barrier()
+        barrier()
         square = squares.load(THREADS) + EPSILON
-        products = borrowed._reinterpret(gl.float32, [128, CHUNK], swizzled)
+        products = reinterpret(borrowed, gl.float32, [128, CHUNK], swizzled)
         row = products.load(gl.BlockedLayout([1, CHUNK], [32, 1], [4, 1], [1, 0]))
         row = _given(unstack(row.reshape([2, 64, CHUNK])), thread)
         scale = gl.rsqrt(square)
@@ -236,11 +237,11 @@ def solve(buffers: Args, inputs: Args, work: Args, own: gl.constexpr, S: gl.cons
         origins.store(since - logarithm(square) / 2)
         scale = gl.where(mixes, scale * S.scale, scale)
         of_batch(buffers.scales, batch).store(scale * gl.exp2(since))
-        gl.thread_barrier()
+        barrier()
 
         row = _substituted(row, products, gains)
         origin = broadcast(origins, 0, CHUNK)
-        gl.thread_barrier()  # every warp has read the products
+        barrier()  # every warp has read the products
         until, decayed = gl.where(mixes, since + logarithm(scale), total), ()
         for j in gl.static_range(CHUNK):  # where the row is 0, the factor must stay finite
             decayed += (row[j] * gl.exp2(gl.minimum(until - origin[j], 127.0)),)
