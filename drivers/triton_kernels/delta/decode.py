@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import hal
@@ -29,13 +28,13 @@ class TritonDeltaDecode(TritonDelta):
         self._probes = self.spec.per_channel and limits.short > 1
         tokens = min(limits.tokens, limits.rows * limits.short) * self._probes
         probes = tokens, self.heads, 2, padded(self.keys) + self.ring
-        self._scratch = Scratch(probes=(probes, torch.float32))
+        self._scratch = Scratch(probes=(probes, self.real))
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
         super().bind(caches)
         machine, dtype, short = self.machine, self.setup.dtype, self.setup.limits.short
-        types = self.types(caches) | {"scratch": pointer(torch.float32)}
+        types = self.types(caches) | {"scratch": pointer(self.real)}
         columns = padded(2 * short, 8 if machine.nvidia else 16)  # the matrix unit's least
 
         def compiled(kernel: Any, found: tiles.RingTiles, layout: Layout) -> tuple[Program, int]:

@@ -29,7 +29,7 @@ from ..common.ring_language import (
     owner,
 )
 from ..common.span_language import admits_row
-from .language import EPSILON, fading, load_steps, ring_cells
+from .language import EPSILON, fading, load_steps, real, ring_cells
 from .window import (
     fold,
     folds_now,
@@ -103,7 +103,7 @@ def delta_decode(
     decay = window_decays(g, token, head, fresh, old_decays, old, key, S)
 
     # Widening moves them among the warps, and so waits. All loads must have started by then.
-    own, query = own.to(tl.float32), query.to(tl.float32)
+    own, query = real(own, S), real(query, S)
     if S.per_channel:
         carry, left = fading(decay, S)
         known, y = _reads(state, own * carry, S), _reads(state, query * carry, S)

@@ -24,6 +24,7 @@ class TritonDelta(TritonRing[hal.GatedDelta]):
     def __init__(self, setup: Setup[hal.GatedDelta]) -> None:
         super().__init__(setup)
         self._run = math.gcd(8, self.keys) if self.spec.per_channel else 1  # of g's channels
+        self.real = torch.float64 if setup.dtype == torch.float32 else torch.float32
         self.raw_gates = not self.spec.per_channel
 
     def constants(self, kind: type[T], value_block: int, **more: Any) -> T:

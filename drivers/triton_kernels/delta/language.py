@@ -1,6 +1,10 @@
 """Device functions of the delta rule: S ← exp(g)·S; S ← S + k⊗β(v - k·S); y = K^-½·q·S.
 
 Decays are [tokens], or [tokens, keys] where each channel has its own.
+
+Where keys repeat, each token rounds their lengths and products in the same way, and at β = 2 the
+state keeps every such error. A few hundred of float32's pass a float32 model's bound, so that model
+computes in float64. What it stores is rounded differently each time, and may be float32.
 """
 
 from dataclasses import dataclass
@@ -20,9 +24,7 @@ from ..common.language import (
     softplus,
     when,
 )
-from ..common.ring_language import RingShape, at_head, in_base2, inside
-from ..common.ring_language import faded as faded
-from ..common.ring_language import summed as summed
+from ..common.ring_language import RingShape, at_head, in_base2, inside, summed
 
 EPSILON = tl.constexpr(hal.GatedDelta.epsilon)
 
@@ -41,18 +43,30 @@ class Decays(NamedTuple):
 
 
 @inline
-def inverse_length(x: tl.tensor) -> tl.tensor:
-    """Along the last axis."""
-    x = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(x * x, -1) + EPSILON)
+def real(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return x.to(tl.float64 if S.exact else tl.float32)
+
+
+@inline
+def _opaque(x: tl.tensor) -> tl.tensor:
+    """x. Triton 3.6 fails on a float64 operand that it can trace back to a narrower load."""
+    return tl.sum(x[:, :, None], 2)
 
 
 @inline
 def precise(a: tl.tensor, b: tl.tensor, total: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """total + a·b with float32's digits. Where keys repeat, the ring's terms cancel, and at β = 2
-    the state keeps every error."""
-    a, b = a.to(tl.float32), b.to(tl.float32)
-    return dot(a, b, total, "tf32x3" if S.nvidia and not S.exact else "ieee")
+    """total + a·b with all the digits of `real`, since terms cancel where keys repeat."""
+    a, b = real(a, S), real(b, S)
+    if S.exact:
+        total += tl.dot(_opaque(a), _opaque(b), out_dtype=tl.float64)
+    else:
+        total = dot(a, b, total, "tf32x3" if S.nvidia else "ieee")
+    return total
+
+
+@inline
+def fine_product(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return precise(a, b, real(tl.zeros([a.shape[0], b.shape[1]], tl.float32), S), S)
 
 
 @inline
@@ -128,5 +142,5 @@ def fading(decay: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """What some tokens leave of the state, and of each one's key, [tokens, keys or 1]."""
     since = summed(in_base2(decay), S)
     total = last_of(since, S)
-    left = faded(total - since)
-    return faded(total), left if S.per_channel else left[:, None]
+    left = tl.exp2(total - since)
+    return tl.exp2(total), left if S.per_channel else left[:, None]

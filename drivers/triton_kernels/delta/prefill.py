@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,6 @@ from .prefill_kernel import delta_prefill
 from .prefill_language import Constants, PrefillShape, Prepared
 from .prefill_prepare import delta_prepare
 from .prefill_segments import CHAIN_BLOCK, WHOLE, Cuts, delta_chain, most_segments, span_for
-
-T = TypeVar("T", bound=PrefillShape)
 
 
 class Plan(NamedTuple):
@@ -51,10 +49,6 @@ class SegmentedPrefill(TritonDelta):
     """Runs a scan over whole rows, or over their segments where the chip would idle."""
 
     roles = ("long",)
-
-    def prefill_constants(self, kind: type[T], **more: Any) -> T:
-        splits = self.machine.nvidia and self.setup.dtype != torch.float32
-        return self.constants(kind, fine_precision="tf32x3" if splits else "ieee", **more)
 
     def allow_cuts(
         self, sizes: PrefillShape, fewest: int = 3
@@ -118,29 +112,28 @@ class TritonDeltaPrefill(SegmentedPrefill):
         super().__init__(setup)
         limits, found = setup.limits, tiles.delta_prefill(self.machine, self.spec, setup.dtype)
         pieced, per_channel = setup.dtype == torch.bfloat16, self.spec.per_channel
-        self._sizes = sizes = self.prefill_constants(
+        self._sizes = sizes = self.constants(
             Constants,
             levels=found.chunk.bit_length() - 1,
             solved_places=5 if pieced else 2,
             decayed_places=(5 if pieced else 3) * per_channel,
             **found._asdict(),
         )
-        self._real = torch.float64 if sizes.exact else torch.float32
-        self._operands = torch.bfloat16 if pieced else self._real
+        self._operands = torch.bfloat16 if pieced else self.real
         tokens = self.heads, limits.tokens
         chunks = limits.tokens // sizes.chunk + limits.rows, self.heads
         self._scratch = Scratch(
             solved=((*tokens, sizes.solved_places * sizes.chunk), self._operands),
             decayed=((*tokens, sizes.decayed_places * sizes.key_block), self._operands),
-            scales=((*chunks, 2 * sizes.chunk), self._real),
-            carries=((*chunks, sizes.key_block if per_channel else 1), self._real),
+            scales=((*chunks, 2 * sizes.chunk), self.real),
+            carries=((*chunks, sizes.key_block if per_channel else 1), self.real),
             summaries=self.allow_cuts(sizes),
         )
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
         super().bind(caches)
-        operands, reals, sizes = pointer(self._operands), pointer(self._real), self._sizes
+        operands, reals, sizes = pointer(self._operands), pointer(self.real), self._sizes
         prepared = Prepared(operands, operands, scales=reals, carries=reals, tokens=STRIDE)
         types = self.types(caches) | {"prepared": prepared}
         found = tiles.delta_prepare(self.spec, self.setup.dtype)

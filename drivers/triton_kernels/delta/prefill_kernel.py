@@ -21,7 +21,7 @@ from ..common.ring_language import (
     store_chunk,
     tokens_of,
 )
-from .language import decay_cells, fading, ring_cells
+from .language import decay_cells, fading, fine_product, real, ring_cells
 from .prefill_language import (
     MIXES,
     QUERIES,
@@ -30,11 +30,9 @@ from .prefill_language import (
     WRITES,
     add_product,
     carries_of,
-    fine_product,
     load_pieces,
     part_of,
     pieces,
-    real,
     transposed,
 )
 from .prefill_segments import own_segment, summary_size
@@ -61,7 +59,7 @@ def _source_state(
             values = load_rows(values, at < past, value, S.values)
             carry, left = fading(tl.load(decays, exists, 0.0), S)
             added = fine_product(tl.trans(values), keys.to(tl.float32) * left, S)
-            state = state * carry + added.to(tl.float32)
+            state = (state * carry + added).to(tl.float32)
     return state
 
 

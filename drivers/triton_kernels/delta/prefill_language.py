@@ -15,7 +15,7 @@ import triton.language as tl
 from ..common.arguments import Tokens
 from ..common.language import Args, dot, inline, narrow
 from ..common.ring_language import load_chunk, store_chunk, tokens_of
-from .language import Shape
+from .language import Shape, fine_product, real
 
 # The operands in a part of the scratch, each as the places of its pieces. A float16 or float32
 # model has only the first places.
@@ -26,7 +26,6 @@ READS, WRITES, QUERIES = tl.constexpr((0, 3)), tl.constexpr((1, 4)), tl.constexp
 @dataclass(frozen=True)
 class PrefillShape(Shape):
     chunk: int
-    fine_precision: str  # of a product that keeps float32's digits
     warps: int
     stages: int
 
@@ -53,27 +52,6 @@ class Prepared(NamedTuple):
 @triton.constexpr_function
 def _count(places: tuple[int, ...]) -> int:
     return len(places)
-
-
-@inline
-def real(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return x.to(tl.float64 if S.exact else tl.float32)
-
-
-@inline
-def _opaque(x: tl.tensor) -> tl.tensor:
-    """x. Triton 3.6 fails on a float64 operand that it can trace back to a narrower load."""
-    return tl.sum(x[:, :, None], 2)
-
-
-@inline
-def fine_product(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """a·b with all the digits of `real`."""
-    if S.exact:
-        product = tl.dot(_opaque(real(a, S)), _opaque(real(b, S)), out_dtype=tl.float64)
-    else:
-        product = dot(a, b, tl.zeros([a.shape[0], b.shape[1]], tl.float32), S.fine_precision)
-    return product
 
 
 @inline

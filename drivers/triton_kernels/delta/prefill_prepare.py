@@ -20,7 +20,7 @@ import triton.language as tl
 
 from ..common.language import NEW, PACKED, START, Args, find_row, inline, steps
 from ..common.ring_language import in_base2, load_chunk, tokens_of
-from .language import EPSILON, last_of, load_decays, load_steps, picked
+from .language import EPSILON, fine_product, last_of, load_decays, load_steps, picked, real
 from .prefill_language import (
     MIXES,
     QUERIES,
@@ -29,10 +29,8 @@ from .prefill_language import (
     WRITES,
     add_product,
     carries_of,
-    fine_product,
     part_of,
     pieces,
-    real,
     store_pieces,
     transposed,
 )

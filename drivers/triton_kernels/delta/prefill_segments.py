@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.language import NEW, Args, dot, entry_of, inline, steps
+from ..common.language import NEW, Args, entry_of, inline, steps
 from ..common.program import cdiv
+from .language import precise, real
 
 WHOLE = tl.constexpr(2**30)  # the span of rows that are not cut
 SPAN_MULTIPLE = 64  # every chunk divides it
@@ -145,10 +146,10 @@ def delta_chain(summaries: tl.tensor, rows: Args, span: tl.tensor, S: tl.constex
     for later in steps(number + 1, number + segments - 1):
         own = _summary(summaries, later, head, first, S) + value * S.key_block
         linear = _summary(summaries, later, head, values, S) + inner[:, None] * S.key_block + key
-        state = tl.load(own + key)
+        state = real(tl.load(own + key), S)
         for low in tl.static_range(0, S.key_block, some):
             before = tl.load(own - summary_size(S) + low + inner[None, :])
-            state = dot(before, tl.load(linear + low * S.key_block), state, S.fine_precision)
+            state = precise(before, tl.load(linear + low * S.key_block), state, S)
         tl.debug_barrier()  # every warp has read B
         tl.store(own + key, state)
         tl.debug_barrier()  # the next turn reads what other warps stored

@@ -26,7 +26,6 @@ from ..common.language import (
 )
 from ..common.ring_language import (
     conclude,
-    faded,
     in_base2,
     inside,
     load_columns,
@@ -37,7 +36,7 @@ from ..common.ring_language import (
     summed,
 )
 from ..common.span_language import admits_row
-from .language import EPSILON, halves, load_steps, picked, precise, ring_cells
+from .language import EPSILON, halves, load_steps, picked, precise, real, ring_cells
 from .window import (
     fold,
     folds_now,
@@ -101,15 +100,15 @@ def delta_probe(
     window_at = keys_at if S.bare else tl.where(fresh, keys_at, old_keys)
     of_keys, of_queries = _probes(scratch, entry, age, head, S)
     block: tl.constexpr = min(S.block, S.key_block)
-    zeros = tl.zeros([S.ring, S.ring], tl.float32)
+    zeros = real(tl.zeros([S.ring, S.ring], tl.float32), S)
     overlaps, scores = zeros, zeros
     for low in steps(0, S.key_block, block):
         key = low + tl.arange(0, block)
         keys = load_rows(window_at, fresh | old, key, S.keys).to(tl.float32)
         queries = load_rows(queries_at, fresh, key, S.keys).to(tl.float32)
         since = summed(in_base2(window_decays(g, token, head, fresh, old_decays, old, key, S)), S)
-        tl.store(of_keys[:, None] + key, keys * faded(since), fresh[:, None])
-        tl.store(of_queries[:, None] + key, queries * faded(since), fresh[:, None])
+        tl.store(of_keys[:, None] + key, keys * tl.exp2(since), fresh[:, None])
+        tl.store(of_queries[:, None] + key, queries * tl.exp2(since), fresh[:, None])
         for turn in steps(0, new):
             own, its = age[:, None] == turn, start + turn
             own_key = tl.load(
@@ -122,7 +121,7 @@ def delta_probe(
                 key < S.keys,
                 0.0,
             )
-            reach = faded(tl.where(age[:, None] <= turn, picked(since, own) - since, 0.0)) * keys
+            reach = tl.exp2(tl.where(age[:, None] <= turn, picked(since, own) - since, 0.0)) * keys
             overlaps += tl.where(own, tl.sum(reach * own_key.to(tl.float32), 1), 0.0)
             scores += tl.where(own, tl.sum(reach * query.to(tl.float32), 1), 0.0)
     cell = S.key_block + tl.arange(0, S.ring)
@@ -146,8 +145,8 @@ def delta_verify(
     key, value = tl.arange(0, S.key_block), first + tl.arange(0, S.value_block)
     column = tl.arange(0, S.columns)
     turn, asks = column // 2, column % 2 == 1
-    real = turn < new
-    writes = real & ~asks
+    live = turn < new
+    writes = live & ~asks
     own_at = tl.where(asks, at_token(q, start + turn, group), at_token(k, start + turn, group))
     probes_at = own_at
     if S.per_channel:
@@ -162,22 +161,23 @@ def delta_verify(
     given = load_columns(at_token(v, start + turn, head), writes, value, S.values)
     decay = window_decays(g, token, head, fresh, old_decays, ~fresh, key, S)
 
-    x = tl.zeros([S.value_block, S.columns], tl.float32)  # what each k and each q reads
+    x = real(tl.zeros([S.value_block, S.columns], tl.float32), S)  # what each k and each q reads
     block: tl.constexpr = min(S.block, S.key_block)
     # Of the window's keys with the columns. Stale cells are left out later, so that the loop need
     # not wait for the position.
-    pairs = tl.zeros([S.ring, S.columns], tl.float32)
-    squares = tl.zeros([block, S.columns], tl.float32)
+    pairs = real(tl.zeros([S.ring, S.columns], tl.float32), S)
+    squares = real(tl.zeros([block, S.columns], tl.float32), S)
     for low in steps(0, S.key_block, block, num_stages=S.stages):
         some = low + tl.arange(0, block)
         state = load_block(parts.state, source, head, some, value, past, S)
-        own = load_columns(own_at, real, some, S.keys)
-        squares += own.to(tl.float32) * own.to(tl.float32)
+        own = load_columns(own_at, live, some, S.keys)
+        squares += real(own, S) * real(own, S)
         if S.per_channel:
-            x = _read(state, load_columns(probes_at, real, some, S.keys), x, S)
+            x = _read(state, load_columns(probes_at, live, some, S.keys), x, S)
         else:
             x = _read(state, own, x, S)
-            pairs = dot(load_rows(keys_at, fresh | (not S.bare), some, S.keys), own, pairs, "ieee")
+            keys = load_rows(keys_at, fresh | (not S.bare), some, S.keys)
+            pairs = precise(keys, own, pairs, S) if S.exact else dot(keys, own, pairs, "ieee")
     admitted = admits_row(span, row, entry, rows, checks)
     folds = admitted & folds_now(row, position, S)
     if S.plane_stride > 0:  # noqa: SIM102 - this condition is a constant, and the next is not
@@ -186,7 +186,7 @@ def delta_verify(
             for low in steps(0, S.key_block, 16, num_stages=1):
                 some = low + tl.arange(0, 16)
                 rest = load_remainder(parts.state, source, head, some, value, past, S)
-                probes = load_columns(probes_at, real, some, S.keys)
+                probes = load_columns(probes_at, live, some, S.keys)
                 missed = _read(narrow(rest, tl.bfloat16), probes, missed, S)
             x = tl.where(step[None, :] > 1, x + missed, x)
 
@@ -194,12 +194,12 @@ def delta_verify(
         earlier = load_columns(old_writes, old, value, S.values)
     decay = tl.where((fresh | old)[:, None] if S.per_channel else fresh | old, decay, 0.0)
     if S.per_channel:
-        pairs = load_columns(probes_at + S.key_block, real, tl.arange(0, S.ring), S.ring)
+        pairs = load_columns(probes_at + S.key_block, live, tl.arange(0, S.ring), S.ring)
     else:
         since = summed(in_base2(decay), S)
         until = tl.gather(since, tl.minimum(S.ring - new + turn, S.ring - 1), 0)
-        x *= faded(until)[None, :]
-        pairs *= faded(tl.where(age[:, None] <= turn, until - since[:, None], 0.0))
+        x *= tl.exp2(until)[None, :]
+        pairs *= tl.exp2(tl.where(age[:, None] <= turn, until - since[:, None], 0.0))
     if not S.bare:
         x = _read(earlier, tl.where(old[:, None], pairs, 0.0), x, S)
 
@@ -213,7 +213,7 @@ def delta_verify(
         overlap = picked(pairs, age[:, None] == writer)
         x = tl.where(column[None, :] > 2 * writer, x + added[:, None] * overlap[None, :], x)
     target = at_token(out, start + turn, head)[None, :] + value[:, None]
-    mask = (real & asks)[None, :] & inside(value[:, None], S.values, S.value_block)
+    mask = (live & asks)[None, :] & inside(value[:, None], S.values, S.value_block)
     tl.store(target, narrow(x, out.base.dtype.element_ty), mask)
 
     if not S.bare:
@@ -221,7 +221,7 @@ def delta_verify(
         store_keys(parts, row, head, first, cells, keys_at, decay, S)
     if folds:
         columns = tl.broadcast_to(2 * tl.maximum(age, 0)[None, :], [S.value_block, S.ring])
-        u = tl.gather(x, columns, 1)
+        u = tl.gather(x.to(tl.float32), columns, 1)
         if not S.bare:
             u = tl.where(fresh[None, :], u, load_columns(old_writes, old, value, S.values))
             store_writes(parts, slot, head, first, at, cells, u, S)

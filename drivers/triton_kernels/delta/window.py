@@ -17,7 +17,7 @@ import triton.language as tl
 from ..common.checkpoint_language import load_cells, load_rounded, store_cells
 from ..common.language import Args, dot, inline, steps, when
 from ..common.ring_language import at_head, inside, load_rows, store_position
-from .language import Shape, decay_cells, fading, halves, load_decays, precise, ring_cells
+from .language import Shape, decay_cells, fading, halves, load_decays, precise, real, ring_cells
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def fold(
     block: tl.constexpr = min(S.fold_block, S.key_block)
     value, keep = first + tl.arange(0, S.value_block), past + new - drafts
     kept = (at >= position) & (at < keep)
-    u = tl.where(kept[None, :], u, 0.0)
+    u = real(tl.where(kept[None, :], u, 0.0), S)
     if not S.per_channel:
         carry, left = fading(tl.where(kept, decay, 0.0), S)
         u *= tl.trans(left)
@@ -164,5 +164,7 @@ def fold(
             state = dot(high, keys, dot(low, keys, state * carry, "ieee"), "ieee")
         if block * S.value_block < 512 * S.warps:  # so small that warps may hold copies of it
             tl.debug_barrier()
-        store_cells(_block(parts.state, slot, head, key, value, S)[0], state, exists, S)
+        store_cells(
+            _block(parts.state, slot, head, key, value, S)[0], state.to(tl.float32), exists, S
+        )
     store_position(parts, slot, head, first, keep, S.value_block, S)

@@ -58,6 +58,27 @@ def a_delta_rule_that_never_decays(trial: Trial, name: str, keys: str, beta: flo
     _run(rig, name, prompt, turns, k=k, g=g, beta=steps)
 
 
+@case(slow=True)
+@each("per_channel", [False, True])
+@each("drafts", [0, 31])
+def one_key_through_many_short_steps(trial: Trial, per_channel: bool, drafts: int) -> None:
+    """Every token rounds the key's length alike, so at β = 2 that error grows with the steps."""
+    layers = {"delta": Delta(hal.GatedDelta(1, 1, 32, 16, per_channel=per_channel))}
+    limits = hal.Limits(rows=1, tokens=32, context=1024, drafts=drafts)
+    rig = trial.open(layers=layers, limits=limits, num_slots=1, home=trial.driver.device)
+    key = _drawn(rig, "delta", 0)["k"][0]
+
+    def edit(row: Row, tokens: dict[str, Tokens]) -> None:
+        tokens["delta"]["k"].copy_(key)
+        tokens["delta"]["g"].zero_()
+        tokens["delta"]["beta"].fill_(2.0)
+
+    sequence = rig.sequence()
+    for _ in range(12 if trial.driver.emulated else limits.context // (drafts + 1)):
+        rig.run(Row(sequence, drafts + 1, drafts), edit=edit)
+    rig.export(sequence)
+
+
 @case()
 @each("name", DELTAS)
 def a_delta_rule_with_bursts_of_decay(trial: Trial, name: str) -> None:

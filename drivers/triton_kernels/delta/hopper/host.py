@@ -63,7 +63,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
         super().__init__(setup)
         found = [PER_CHANNEL] if self.spec.per_channel else [WHOLE_HEADS, HALF_HEADS]
         self._sizes = [
-            self.prefill_constants(Constants, warps=4, stages=1, **tiles._asdict()) for tiles in found
+            self.constants(Constants, warps=4, stages=1, **tiles._asdict()) for tiles in found
         ]
         # Halving the heads saves as much as three segments do.
         fewest = 3 if self.spec.per_channel else 4
