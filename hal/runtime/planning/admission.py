@@ -163,7 +163,7 @@ def _plainly_written(
 
     None leaves it to the full check.
     """
-    if live.longest > group.virtual_page_size:
+    if live.longest > (size := group.virtual_page_size):
         return None
     flat, last, edges = block.ravel(), base + final, base.repeat(2)
     np.add(last, 1, edges[1::2])  # each row's reach, and then the entries up to the next row
@@ -174,9 +174,7 @@ def _plainly_written(
     written = every = flat.take(last)
     if not _first_listed_at(block, written, final):
         return None
-    if live.longest > 1 and len(
-        both := np.flatnonzero(live.past // group.virtual_page_size != final)
-    ):
+    if live.longest > 1 and len(both := np.flatnonzero(live.past // size != final)):
         earlier = flat.take(last[both] - 1)
         if not _first_listed_at(block[both], earlier, final[both] - 1):
             return None
