@@ -1,12 +1,13 @@
 """Specs as JSON, with defaults spelt out, so that two spellings of one layer read the same."""
 
-from dataclasses import fields
+from dataclasses import asdict, fields
 from numbers import Real
 from typing import Any
 
 import torch
 
 from hal.ops.base import Spec
+from hal.ops.shard import Shard
 from hal.plugins.features import BASELINE
 
 _RESOLVED = {"value_dim": "out_dim", "scale": "softmax_scale"}
@@ -41,6 +42,8 @@ def _plain(value: object) -> Any:
         return value
     if isinstance(value, torch.dtype):
         return dtype_name(value)
+    if isinstance(value, Shard):
+        return asdict(value)
     if isinstance(value, tuple):
         return [_plain(each) for each in value]
     if isinstance(value, Real):

@@ -10,6 +10,7 @@ PAGES = [
     "README.md",
     "docs/adding-a-mixer.md",
     "docs/adopting.md",
+    "docs/context-parallelism.md",
     "docs/contract.md",
     "docs/planner.md",
     "docs/sparse.md",

@@ -21,7 +21,7 @@ from hal.runtime import converted
 CPU = hal.select("cpu")
 HYBRID = ["attention", "window", "attention-fp8", "mla", "conv", "mamba2", "linear", "delta"]
 FAMILIES = "cuts/every_variant", "forks/", "rollback/", "history/", "quantised/", "engine_caches/"
-FAMILIES += ("entries/",)
+FAMILIES += "entries/", "shards/the_merged", "shards/a_rank_may", "shards/an_export"
 CASES = [
     name
     for name, case in all_cases().items()

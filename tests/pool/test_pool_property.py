@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import hal
+from hal.conformance.cases.shards import MIDDLE, on_a_rank
 from hal.conformance.harness import CATALOGUE
 from hal.conformance.harness.catalogue import MODEL_SIZED
 from hal.conformance.harness.layers import Mamba, Paged
@@ -244,6 +245,14 @@ MODELS = {
     "8-bit entries and a window": (layers_of("indexer-fp8", "sparse-window", "conv"), {}),
     "quantised": (layers_of("attention-fp8", "mla-fp8", "conv"), {}),
     "a shared cache": (WINDOW | READER | layers_of("attention"), {"shared": {"reader": "window"}}),
+    "a shard": (
+        {name: on_a_rank(x, MIDDLE) for name, x in layers_of("attention", "mla").items()},
+        {"page_size": 4},
+    ),
+    "a shard beside a whole window and states": (
+        HYBRID | {"attention": on_a_rank(CATALOGUE["attention"], MIDDLE)},
+        {"page_size": 4},
+    ),
     "groups with their own pages": (
         layers_of("attention", "attention-odd", "conv", "linear"),
         {

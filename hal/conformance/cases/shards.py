@@ -63,11 +63,15 @@ class LatentOnARank(_OnARank, Latent):
     pass
 
 
+def on_a_rank(layer: Layer, shard: hal.Shard) -> Layer:
+    kind = PagedOnARank if isinstance(layer, Paged) else LatentOnARank
+    return kind(**vars(layer) | {"spec": replace(layer.spec, shard=shard)})
+
+
 def open_rank(
     trial: Trial, layer: Layer, shard: hal.Shard, lengths: str = "host", **options: Any
 ) -> Rig:
-    kind = PagedOnARank if isinstance(layer, Paged) else LatentOnARank
-    layers = {"layer": kind(**vars(layer) | {"spec": replace(layer.spec, shard=shard)})}
+    layers = {"layer": on_a_rank(layer, shard)}
     if lengths == "device":
         rig = on_device(trial, layers=layers, **options)
     else:
