@@ -3,11 +3,12 @@
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .library import load_from_vllm
 
 NOT_INSTALLED = "FlashAttention-3 is not installed, by itself (flash_attn_3) or in vLLM's wheel"
 USED = (
@@ -68,11 +69,8 @@ def _standalone() -> Any:
 
 
 def _from_vllm() -> Any:
-    """Only the library is loaded: importing vLLM takes seconds, and changes the process."""
-    if not hasattr(torch.ops._vllm_fa3_C, "fwd") and (package := find_spec("vllm")):
-        for folder in package.submodule_search_locations or ():
-            for library in Path(folder).glob("vllm_flash_attn/_vllm_fa3_C*.so"):
-                torch.ops.load_library(library)
+    if not hasattr(torch.ops._vllm_fa3_C, "fwd"):
+        load_from_vllm("vllm_flash_attn/_vllm_fa3_C*.so")
     return torch.ops._vllm_fa3_C
 
 

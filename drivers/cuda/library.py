@@ -2,18 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import Kernel, Rows, Setup
+from hal.plugins import Cache, Kernel, Rows, Setup
 
 from ..machine import machine_of
 from . import trial
 
-S = TypeVar("S", bound=hal.Attention | hal.RaggedAttention | hal.LatentAttention)
+S = TypeVar("S", bound=hal.Spec)
 T = TypeVar("T")
 
 VECTOR_BYTES = 16
@@ -57,6 +59,14 @@ def _unfit(setup: Setup[Any]) -> str | None:
     return None
 
 
+def load_from_vllm(pattern: str) -> None:
+    """Only such libraries are loaded: importing vLLM takes seconds, and changes the process."""
+    if package := find_spec("vllm"):
+        for folder in package.submodule_search_locations or ():
+            for library in Path(folder).glob(pattern):
+                torch.ops.load_library(library)
+
+
 def capability(setup: Setup[Any]) -> int:
     return int(machine_of(setup.driver).architecture.removeprefix("sm_"))
 
@@ -79,6 +89,17 @@ def sizes_unserved(spec: Any, served: tuple[tuple[int, int], ...]) -> str | None
     if sizes in served:
         return None
     return f"its (key, value) head sizes are {', '.join(map(str, served))}, not {sizes}"
+
+
+def unreadable_cache(cache: Cache) -> str | None:
+    for name, part in cache.items():
+        strides = part.stride()[:-1]
+        places = part.data_ptr(), *(stride * part.element_size() for stride in strides)
+        if any(place % VECTOR_BYTES for place in places):
+            return f"{name}, with strides {strides}, is not aligned to {VECTOR_BYTES} bytes"
+        if max(*strides, part.shape[1] * strides[1]) > MOST_OFFSET:
+            return f"{name} has strides {strides}, and the most is {MOST_OFFSET}"
+    return None
 
 
 def readable(x: Tensor, length: int) -> Tensor:

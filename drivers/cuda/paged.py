@@ -11,7 +11,7 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, Rows, Setup
 
-from .library import MOST_OFFSET, VECTOR_BYTES, LibraryKernel
+from .library import LibraryKernel, unreadable_cache
 
 S = TypeVar("S", bound=hal.Attention | hal.LatentAttention)
 
@@ -51,14 +51,7 @@ class PagedKernel(LibraryKernel[S]):
         return next(filter(None, map(self._unreadable, caches)), None)
 
     def _unreadable(self, cache: Cache) -> str | None:
-        for name, part in cache.items():
-            strides = part.stride()[:-1]
-            places = part.data_ptr(), *(stride * part.element_size() for stride in strides)
-            if any(place % VECTOR_BYTES for place in places):
-                return f"{name}, with strides {strides}, is not aligned to {VECTOR_BYTES} bytes"
-            if max(*strides, part.shape[1] * strides[1]) > MOST_OFFSET:
-                return f"{name} has strides {strides}, and the most is {MOST_OFFSET}"
-        return None
+        return unreadable_cache(cache)
 
     def plan(self, rows: Rows) -> Any:
         spare = None

@@ -8,6 +8,7 @@ from hal.plugins import Kernel
 from .fa3 import Fa3Absorbed, Fa3Decode, Fa3Prefill, Fa3Ragged
 from .flashinfer_paged import FlashInferAbsorbed, FlashInferDecode, FlashInferPrefill
 from .flashinfer_ragged import FlashInferContext, FlashInferRagged
+from .flashmla import FlashMlaDecode, FlashMlaPrefill
 from .trtllm import TrtllmRagged
 from .trtllm_paged import TrtllmAbsorbed, TrtllmDecode, TrtllmPrefill
 
@@ -30,6 +31,8 @@ RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
     FlashInferDecode: (),
     FlashInferAbsorbed: HOPPER,
     Fa3Absorbed: HOPPER,
+    FlashMlaPrefill: HOPPER,
+    FlashMlaDecode: HOPPER,
 }
 
 

@@ -13,11 +13,12 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import hal
-from hal.plugins import QUANTISED, Kernel, Setup
+from hal.plugins import QUANTISED, Kernel, Setup, spans
 
 from .joined import JOINED, halves
 
@@ -26,6 +27,7 @@ LIMITS = hal.Limits(rows=2, tokens=192, context=192, drafts=1)
 STEPS = ([0, 0], [140, 21]), ([140, 21], [1, 1]), ([141, 22], [2, 1]), ([143, 23], [3, 40])
 RAGGED_STEP = hal.Batch([0, 0], [70, 9], keys=[150, 9])
 WINDOW = 37  # short enough to hide some of these steps' keys
+TOP_K = 100  # and few enough for plain torch to be quick
 TOLERANCE = 0.05  # relative for a token's output, absolute for an LSE: far above rounding
 QUIET_SECONDS = 2.0  # before the user is told
 
@@ -50,8 +52,10 @@ def failure(kernel: type[Kernel[Any]], setup: Setup[Any], *, joined: bool) -> st
     finally:
         _trying.reset(token)
     for (out, lse), (want, want_lse) in zip(found, expected):
-        error_of_out = (out - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
-        for name, errors in ("output", error_of_out), ("LSE", (lse - want_lse).abs()):
+        size = want.flatten(1).norm(dim=1).clamp(min=1e-6)  # a token without keys gives 0 and -inf
+        error_of_out = (out - want).flatten(1).norm(dim=1) / size
+        error_of_lse = (lse - want_lse).abs().masked_fill(lse == want_lse, 0)
+        for name, errors in ("output", error_of_out), ("LSE", error_of_lse):
             if not (worst := float(errors.max())) <= TOLERANCE:
                 return f"in a trial its {name} was off by {worst:.2g}"
     passed.add(job)
@@ -69,11 +73,22 @@ def _announced(name: str, spec: hal.Spec) -> Iterator[None]:
         timer.cancel()
 
 
+def _indices(spec: Any, past: list[int], new: list[int], generator: torch.Generator) -> Tensor:
+    """With repeats, with padding anywhere, and with nothing else for the last token."""
+    visible = torch.from_numpy(spec.visible(spans(np.array(past), np.array(new))))[:, None]
+    drawn = torch.rand(2, len(visible), spec.top_k, generator=generator, device="cpu")
+    indices = (drawn[0] * visible).int().masked_fill((drawn[1] < 0.2) | (visible == 0), -1)
+    indices[-1] = -1
+    return indices
+
+
 def _results(setup: Setup[Any], kernels: list[str], joined: bool) -> list[tuple[Tensor, Tensor]]:
     """(output, LSE) of each step. What the steps do not own holds NaN."""
     spec, generator = setup.spec, torch.Generator().manual_seed(0)
     if isinstance(spec, hal.Attention) and spec.window:
         spec = replace(spec, window=min(spec.window, WINDOW))
+    if isinstance(spec, hal.SparseAttention) and spec.top_k:
+        spec = replace(spec, top_k=min(spec.top_k, TOP_K))
 
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         drawn = torch.randn(shape, generator=generator, device="cpu") * scale
@@ -110,6 +125,18 @@ def _results(setup: Setup[Any], kernels: list[str], joined: bool) -> list[tuple[
             kv = normal(tokens, rank), normal(tokens, spec.rope_dim)
             up = (normal(spec.heads, n, rank) / rank**0.5 for n in (spec.nope_dim, spec.value_dim))
             out, lse = step.latent_attention(LAYER, *q, *kv, *up, return_lse=True)
+        elif isinstance(spec, hal.SparseAttention):
+            indices = _indices(spec, past, new, generator).to(setup.driver.device)
+            sinks = normal(spec.heads) if spec.sinks else None
+            stored = (normal(tokens, *shape) for shape in spec.vectors().values())
+            out, lse = step.sparse_attention(
+                LAYER,
+                queries(tokens, spec.head_dim),
+                *stored,
+                indices=indices,
+                sinks=sinks,
+                return_lse=True,
+            )
         else:
             k, v = (normal(tokens, spec.kv_heads, width) for width in (spec.head_dim, spec.out_dim))
             more: dict[str, Any] = {"sinks": normal(spec.heads) if spec.sinks else None}

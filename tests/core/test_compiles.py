@@ -27,3 +27,12 @@ def test_an_address_from_one_arm_of_a_branch_is_found():
     branch, use = "@P3 BRA 0x20", ["UMOV UR15, UR19", "HGMMA.64x64x16 R24, R124, gdesc[UR12], R24"]
     assert unaddressed([address, branch, *use, "EXIT"]) == []
     assert unaddressed([branch, address, *use, "EXIT"]) == [3]
+
+
+def test_an_address_is_followed_through_vector_registers_and_a_swap():
+    address = ["MOV R12, RZ", "IADD3.X R12, R12, 0x40000040, RZ, P1, !PT", "R2UR UR14, R12.reuse"]
+    swap = [f"ULOP3.LUT UR{n}, UR15, UR14, URZ, 0x3c, !UPT" for n in (15, 14, 15)]
+    use = ["HGMMA.64x64x16 R24, R124, gdesc[UR12], R24", "EXIT"]
+    assert unaddressed([*address, *swap, *use]) == []
+    assert unaddressed([*address, swap[0], *use]) == [4]
+    assert unaddressed(["@P3 BRA 0x30", *address, *swap, *use]) == [7]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 import hal
-from hal.conformance.harness.catalogue import MODEL_SIZED
+from hal.conformance.harness.catalogue import MODEL_SIZED, STAND_INS
 from hal.conformance.harness.layers import Latent, Paged
 
 _PLAIN = MODEL_SIZED["attention"].spec
@@ -13,6 +13,7 @@ LAYERS = MODEL_SIZED | {
     "window": Paged(hal.Attention(2, 1, 128, window=7, soft_cap=2.0, sinks=True)),
     "attention-fp8": Paged(replace(_PLAIN, cache_dtype=torch.float8_e4m3fn), 0.75, 0.125),
     "mla-expand": Latent(hal.LatentAttention(2, 512, 192, 64, 256), expand=True),
+    **{name: STAND_INS[name] for name in ("sparse", "sparse-latent", "sparse-fp8")},
 }
 SIZES = (64, 64), (128, 128), (256, 256), (192, 128)
 
@@ -26,6 +27,8 @@ def documented(subject, setup, cache):
         return False
     if any(stride % 16 for part in cache.values() for stride in part.stride()[:-1]):
         return False
+    if subject.library == "flashmla":
+        return _served_by_flashmla(setup, cache)
     stored = {part.dtype for part in cache.values()} - {setup.dtype}
     if subject.library == "flashinfer" and not ragged:
         if setup.device_lengths:
@@ -41,6 +44,14 @@ def documented(subject, setup, cache):
         return sizes in SIZES[1:]
     any_equal = subject.library == "fa3" and sizes[0] == sizes[1] and sizes[0] % 8 == 0
     return not stored and (any_equal or sizes in SIZES)
+
+
+def _served_by_flashmla(setup, cache):
+    spec = setup.spec
+    sized = spec.heads in (64, 128) and (spec.head_dim, spec.out_dim) in ((576, 512), (512, 512))
+    decodes = cache["k"].dtype == torch.uint8 and cache["k"].stride(1) == 656
+    chooses = spec.shared_kv and spec.top_k and setup.dtype == torch.bfloat16
+    return sized and chooses and (setup.role == "long" or decodes)
 
 
 def _paged_by_trtllm(setup, cache):

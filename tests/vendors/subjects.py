@@ -12,9 +12,9 @@ from hal_drivers.cuda.ranking import RANKING
 from hal_drivers.gpu import TritonDriver
 from hal_drivers.machine import Machine
 from hal_drivers.planes import PlanesCopy
-from hal_drivers.torch_kernels import TorchWrite
+from hal_drivers.torch_kernels import TorchEntryWrite, TorchWrite
 
-from .emulation import device, fa3, flashinfer_host
+from .emulation import device, fa3, flashinfer_host, flashmla
 
 ON_A_GPU = not CudaDriver.unavailable()
 
@@ -22,7 +22,7 @@ ON_A_GPU = not CudaDriver.unavailable()
 class Subject(NamedTuple):
     library: str
     architecture: str
-    build: str | None = None  # of FlashAttention-3, when emulated
+    build: str | None = None  # of FlashAttention-3 or FlashMLA, when emulated
     joined: bool = False  # whether the driver lays out MLA's cache as one part
 
 
@@ -32,11 +32,17 @@ SUBJECTS = {
     "flashinfer": Subject("flashinfer", "sm_90"),
     "flashinfer-sm80": Subject("flashinfer", "sm_80"),
     "trtllm": Subject("trtllm", "sm_100", joined=True),
+    "flashmla": Subject("flashmla", "sm_90", "_flashmla_C"),
+    "flashmla-standalone": Subject("flashmla", "sm_90", "flash_mla"),
 }
 
 
 class RecordedWrite(TorchWrite):
     capturable = True  # the emulated graph records torch's operators, and not Triton's
+
+
+class RecordedEntryWrite(TorchEntryWrite):
+    capturable = True
 
 
 class Leading(CudaDriver):
@@ -54,7 +60,8 @@ class Leading(CudaDriver):
 
     def kernels(self):
         own = [kernel for kernel in RANKING if kernel.name.startswith(self.subject.library)]
-        others = TritonDriver.kernels(self) if ON_A_GPU else [RecordedWrite, PlanesCopy]
+        recorded = [RecordedWrite, RecordedEntryWrite, PlanesCopy]
+        others = TritonDriver.kernels(self) if ON_A_GPU else recorded
         return self._for_its_layouts([*own, *others])
 
     def stream(self):
@@ -76,8 +83,10 @@ def leading(name, **changes):
     driver = Leading(subject)
     with contextlib.ExitStack() as stack:
         if ON_A_GPU:
-            if name == "fa3-standalone" or driver.machine.architecture != subject.architecture:
+            if name.endswith("-standalone") or driver.machine.architecture != subject.architecture:
                 pytest.skip(f"{name} is only emulated on this GPU")
+        elif subject.library == "flashmla":
+            stack.enter_context(flashmla.installed(subject.build))
         elif subject.build:
             stack.enter_context(fa3.installed(subject.build))
             stack.callback(fa3_operator.load.cache_clear)

@@ -40,7 +40,7 @@ def absent(monkeypatch):
 
 
 ON_HOPPER = """flashinfer-context fa3-ragged flashinfer-ragged fa3-prefill flashinfer-prefill
-flashinfer-absorbed fa3-absorbed"""
+flashinfer-absorbed fa3-absorbed flashmla-prefill flashmla-decode"""
 ON_BLACKWELL = "trtllm-ragged trtllm-prefill trtllm-decode trtllm-absorbed"
 
 

@@ -26,12 +26,23 @@ ELSEWHERE = (
 IN_FLOAT16 = () if ON_A_GPU else ("rows/rows_come_in_any_order", "quantised/scales_may_be")
 # A second build or architecture shares most of its code with the first.
 FOR_A_VARIANT = "attention/", "graphs/", "quantised/", "addresses/", "rows/padding"
+# FlashMLA's emulation is slow at its sizes.
+FOR_FLASHMLA = "entries/", "graphs/", "rows/", "tensors/", "engine_caches/parts"
+
+
+def served(library):
+    return (hal.SparseAttention,) if library == "flashmla" else SOFTMAX
 
 
 def chosen(subject, case):
     layer = (CATALOGUE | REAL).get(case.arguments.get("name", "mla"))
-    if not layer or not isinstance(layer.spec, SOFTMAX) or case.id.startswith(ELSEWHERE):
+    library = SUBJECTS[subject].library
+    if not layer or not isinstance(layer.spec, served(library)) or case.id.startswith(ELSEWHERE):
         return False
+    if library == "flashmla":
+        sized = case.arguments["name"] in LAYERS
+        if not (sized and (ON_A_GPU or case.id.startswith(FOR_FLASHMLA))):
+            return False
     if "-" in subject and not ON_A_GPU and not case.id.startswith(FOR_A_VARIANT):
         return False
     typed = case.dtype == "bfloat16" or (case.dtype == "float16" and case.id.startswith(IN_FLOAT16))
@@ -77,7 +88,8 @@ def left_to_others(library, monkeypatch):
 
     monkeypatch.setattr(library, "open", watched_open)
     for kernel in (*library.kernels(), *library.fallbacks()):
-        attends = set(kernel.specs) & set(SOFTMAX) and set(kernel.roles) - {"write", "gather"}
+        specs = set(kernel.specs) & set(served(library.subject.library))
+        attends = specs and set(kernel.roles) - {"write", "gather"}
         if attends and not kernel.name.startswith(library.subject.library):
             monkeypatch.setattr(kernel, "run", watch(kernel.run))
     return found

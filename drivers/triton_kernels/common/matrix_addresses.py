@@ -2,7 +2,7 @@
 
 ptxas 12.8 has computed such an address in one arm of a branch, and used it in both. The upper word
 of an address says how its operand is laid out, and is a constant. So this follows constants through
-the uniform registers, and reports each instruction that some path reaches without one.
+the registers, and reports each instruction that some path reaches without one.
 """
 
 import os
@@ -12,7 +12,10 @@ import tempfile
 
 import triton
 
-Constants = dict[int, int]  # by uniform register
+Constants = dict[int, int]  # by register
+FIRST_VECTOR = 64  # the uniform registers are numbered first
+UNKNOWN = 2**32  # bits from here on stand for values that are not known
+SUMS = "UMOV", "UIADD3.X", "UIADD3.64", "MOV", "IMAD.MOV.U32", "IADD3.X", "R2UR"
 INSTRUCTION_BYTES = 16
 
 
@@ -29,28 +32,41 @@ def disassembled(cubin: bytes) -> list[str]:
     return re.findall(r"^\s+/\*[0-9a-f]+\*/\s+(.*?)\s*;", text, re.MULTILINE)
 
 
+def _register(operand: str) -> int | None:
+    found = re.fullmatch(r"(U?)R(\d+)(\.reuse)?", operand)
+    return int(found[2]) + (0 if found[1] else FIRST_VECTOR) if found else None
+
+
 def _value(operand: str, known: Constants, word: int = 0) -> int | None:
-    if operand == "URZ":
+    if operand in ("URZ", "RZ"):
         return 0
     if re.fullmatch(r"-?0x[0-9a-f]+", operand):
         return int(operand, 16) >> 32 * word
     if operand.startswith("-") and word:  # the lower word borrows
         value = _value(operand[1:], known, word)
         return None if value is None else ~value
-    return known.get(int(operand[2:]) + word) if re.fullmatch(r"UR\d+", operand) else None
+    register = _register(operand)
+    value = None if register is None else known.get(register + word)
+    return value if value is not None and value < UNKNOWN else None
 
 
 def _after(instruction: str, known: Constants) -> Constants:
     """A carry out of an address's lower word is taken to be 0."""
-    found = re.match(r"(@\S+ )?(\S+) (?:U?P\w, )?UR(\d+), (.*)", instruction)
-    if not found:
+    found = re.match(r"(@\S+ )?(\S+) (?:U?P\w, )?(U?R\d+), (.*)", instruction)
+    if not found or (target := _register(found[3])) is None:
         return known
-    condition, name, target = found[1], found[2], int(found[3])
-    sources = [x for x in found[4].split(", ") if not re.fullmatch(r"!?UP\w", x)]
-    wide = ".64" in name or ".WIDE" in name
-    result = {r: x for r, x in known.items() if not target <= r <= target + wide}
+    condition, name = found[1], found[2]
+    sources = [x for x in found[4].split(", ") if not re.fullmatch(r"!?U?P\w", x)]
+    if name == "ULOP3.LUT" and sources[2:] == ["URZ", "0x3c"] and not condition:
+        first, second = map(_register, sources[:2])
+        if first is not None and second is not None:  # three exclusive ors swap two registers
+            known = {r: UNKNOWN << r for r in (first, second)} | known
+            return known | {target: known[first] ^ known[second]}
+    wide = ".64" in name or ".WIDE" in name or name == "CS2R"
+    last = target + (3 if ".128" in name else wide)
+    result = {r: x for r, x in known.items() if not target <= r <= last}
     terms = [_value(source, known, word=wide) for source in sources]
-    if name in ("UMOV", "UIADD3.X", "UIADD3.64") and not condition and None not in terms:
+    if name in SUMS and not condition and None not in terms:
         result[target + wide] = sum(filter(None, terms)) % 2**32
     return result
 
@@ -78,4 +94,4 @@ def unaddressed(code: list[str]) -> list[int]:
                     before[successor] = new
                     pending.append(successor)
     uses = ((at, re.search(r"GMMA.*gdesc\[UR(\d+)\]", line)) for at, line in enumerate(code))
-    return [at for at, use in uses if use and not before[at].get(int(use[1]) + 3)]
+    return [at for at, use in uses if use and not _value(f"UR{int(use[1]) + 3}", before[at])]

@@ -96,7 +96,7 @@ def by_cache(caches: Iterable[Cache], derive: Callable[[Cache], T]) -> dict[int,
 
 
 def floats_type(strides: int) -> tuple[Type, ...]:
-    """Of `TritonKernel.floats`: one compilation serves every dtype, and None."""
+    """Of `Compiler.floats`: one compilation serves every dtype, and None."""
     return Type("*i16", 2), INT, *[STRIDE] * strides
 
 
@@ -246,25 +246,11 @@ def _load(
     return compiled
 
 
-class TritonKernel(Kernel[S]):
-    alignment = VECTOR_BYTES
-    capturable = True
-    host_lengths = False
+class Compiler:
+    """Compiles kernels for a driver's device, and makes their arguments."""
 
-    @classmethod
-    def decline(cls, setup: Setup[Any]) -> str | None:
-        machine = machine_of(setup.driver)
-        return (
-            cls._decline(setup) if machine.shared else f"it has no tiles for {machine.architecture}"
-        )
-
-    @classmethod
-    def _decline(cls, setup: Setup[Any]) -> str | None:
-        return None
-
-    def __init__(self, setup: Setup[S]) -> None:
-        super().__init__(setup)
-        self.machine = machine_of(setup.driver)
+    def __init__(self, driver: hal.Driver) -> None:
+        self.device, self.machine = driver.device, machine_of(driver)
         self.nothing = torch.empty(VECTOR_BYTES, device=self.device)  # for pointers left unused
 
     def compile(self, kernel: Any, constants: Any, **types: Signature) -> Program:
@@ -291,6 +277,27 @@ class TritonKernel(Kernel[S]):
         if isinstance(scale, Tensor):
             return scale, FLOAT_CODES[scale.dtype], 1.0
         return self.nothing, ABSENT, float(scale)
+
+
+class TritonKernel(Kernel[S], Compiler):
+    alignment = VECTOR_BYTES
+    capturable = True
+    host_lengths = False
+
+    @classmethod
+    def decline(cls, setup: Setup[Any]) -> str | None:
+        machine = machine_of(setup.driver)
+        return (
+            cls._decline(setup) if machine.shared else f"it has no tiles for {machine.architecture}"
+        )
+
+    @classmethod
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        return None
+
+    def __init__(self, setup: Setup[S]) -> None:
+        Kernel.__init__(self, setup)
+        Compiler.__init__(self, setup.driver)
 
 
 def unreadable(setup: Setup[Any]) -> str | None:

@@ -146,7 +146,7 @@ def attend_entries(
     token = find_token(rows, piece // splits)
     if not token.exists:
         return
-    reads = reads_of(token, indices, S)
+    reads = reads_of(token, indices, tl.arange(0, S.scanned), S)
     low, high = own_share(reads.count, piece % splits, splits, S.keys)
     kv_head, member = tile // S.tiles, tile % S.tiles * S.pairs + tl.arange(0, S.pairs)
     head, live = kv_head * S.group + member, member < S.group

@@ -46,14 +46,17 @@ class Reader:
 
 
 @inline
-def find_token(rows: Args, number: tl.tensor) -> Args:
-    """The rows' token with this number, when they are laid end to end."""
-    begun = tl.zeros([SCANNED_ROWS], tl.int32)
-    for low in steps(0, rows.length, SCANNED_ROWS):
-        row = low + tl.arange(0, SCANNED_ROWS)
+def row_of(rows: Args, number: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The row that has the token with this number, when the rows are laid end to end.
+
+    `lanes` is a range from 0, which Gluon makes in another way.
+    """
+    begun = lanes * 0
+    for low in steps(0, rows.length, lanes.shape[0]):
+        row = low + lanes
         packed = tl.load(entry_of(rows, row) + PACKED, row < rows.length, 2**31 - 1)
         begun += (packed <= number).to(tl.int32)
-    return token_of(rows, tl.sum(begun, 0) - 1, number)
+    return tl.sum(begun, 0) - 1
 
 
 @inline
@@ -69,14 +72,19 @@ def token_of(rows: Args, row: tl.tensor, number: tl.tensor) -> Args:
 
 
 @inline
-def reads_of(token: Args, indices: Args, S: tl.constexpr) -> Args:
-    """Padding at the end of its indices is left out."""
+def find_token(rows: Args, number: tl.tensor) -> Args:
+    return token_of(rows, row_of(rows, number, tl.arange(0, SCANNED_ROWS)), number)
+
+
+@inline
+def reads_of(token: Args, indices: Args, lanes: tl.tensor, S: tl.constexpr) -> Args:
+    """Padding at the end of its indices is left out. `lanes` is the range up to `scanned`."""
     visible, own = (token.position + 1) // S.ratio, indices.base + token.at * indices.token_stride
     first, highest = visible * 0, visible * 0 - 1
     if S.top_k > 0:
         count = visible * 0
         for low in steps(0, S.top_k, S.scanned):
-            place = low + tl.arange(0, S.scanned)
+            place = low + lanes
             entry = tl.load(own + place, place < S.top_k, -1)
             count = tl.maximum(count, tl.max(tl.where(entry >= 0, place + 1, 0), 0))
             highest = tl.maximum(highest, tl.max(entry, 0))
