@@ -76,6 +76,35 @@ def _shortfall(chosen: Tensor, scores: Tensor) -> float:
     return 0.0 if kept.all() else float((scores[~kept].max() - scores[kept].min()) / scores.std())
 
 
+class SparseInputs:
+    """The same for attention: MLA's absorbed form, over random entries."""
+
+    def __init__(self, w: Workload, draw: Draw) -> None:
+        heads, width = w.shape["heads"], LATENT + ROPE
+        self.workload, self.indices = w, chosen_entries(w, draw)
+        self.spec = hal.SparseAttention(
+            heads,
+            kv_heads=1,
+            head_dim=width,
+            value_dim=LATENT,
+            scale=(NOPE + ROPE) ** -0.5,
+            top_k=w.shape["top_k"],
+            shared_kv=True,
+            cache_dtype=FP8,
+            rope_dim=ROPE,
+        )
+        self.q, self.k = draw.normal(sum(w.new), heads, width), draw.normal(sum(w.keys), 1, width)
+
+    def error(self, out: Tensor) -> float:
+        pairs = []
+        for tokens, _, keys in sampled_tokens(self.workload):
+            want, _ = self.spec.reference(
+                self.q[tokens], self.k[keys], indices=self.indices[tokens]
+            )
+            pairs.append((out[tokens], want))
+        return worst_error(pairs)
+
+
 class _OverEntries(Attending):
     def _open_entries(self, spec: EntrySpec, k: Tensor) -> None:
         """Write every row's keys to shuffled pages. No public call writes entries alone."""
@@ -108,36 +137,15 @@ class Selecting(_OverEntries):
 
 
 class Sparse(_OverEntries):
-    """MLA's absorbed form, over random entries."""
-
     def __init__(self, w: Workload, driver: hal.Driver, kernels: Sequence[str] | None) -> None:
         super().__init__(w, driver, kernels)
-        heads, width = w.shape["heads"], LATENT + ROPE
-        self.spec = hal.SparseAttention(
-            heads,
-            kv_heads=1,
-            head_dim=width,
-            value_dim=LATENT,
-            scale=(NOPE + ROPE) ** -0.5,
-            top_k=w.shape["top_k"],
-            shared_kv=True,
-            cache_dtype=FP8,
-            rope_dim=ROPE,
-        )
-        self.indices = chosen_entries(w, self.draw)
-        self.q = self.draw.normal(sum(w.new), heads, width)
-        self.k = self.draw.normal(sum(w.keys), 1, width)
-        self.out = self.q.new_empty(sum(w.new), heads, LATENT)
-        self._open_entries(self.spec, self.k)
+        self.inputs = SparseInputs(w, self.draw)
+        self.out = self.inputs.q.new_empty(sum(w.new), w.shape["heads"], LATENT)
+        self._open_entries(self.inputs.spec, self.inputs.k)
 
     def call(self, k: Tensor | None = None) -> None:
-        self.step.sparse_attention(LAYER, self.q, k, indices=self.indices, out=self.out)
+        inputs = self.inputs
+        self.step.sparse_attention(LAYER, inputs.q, k, indices=inputs.indices, out=self.out)
 
     def check(self) -> Check:
-        pairs = []
-        for tokens, _, keys in sampled_tokens(self.workload):
-            want, _ = self.spec.reference(
-                self.q[tokens], self.k[keys], indices=self.indices[tokens]
-            )
-            pairs.append((self.out[tokens], want))
-        return Check({"output": worst_error(pairs)}, ATTENTION_BOUND, bool(self.finite))
+        return Check({"output": self.inputs.error(self.out)}, ATTENTION_BOUND, bool(self.finite))

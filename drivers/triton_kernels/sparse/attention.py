@@ -134,7 +134,9 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         }
         self._attend = self.compile(kernel, sizes, **types)
         heads = max(1, JOINED_VALUES // sizes.values.block)
-        joining = replace(self.sizes, pairs=heads, warps=4, stages=1, follows=sizes.chained)
+        joining = replace(
+            self.sizes, pairs=heads, tiles=0, keys=0, warps=4, stages=1, follows=sizes.chained
+        )
         self._join, self._joiners = (
             self.compile(join_splits, joining, **types),
             cdiv(spec.heads, heads),

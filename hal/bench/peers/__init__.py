@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from hal.bench.draw import Draw
-from hal.bench.peers import attention, delta, indexer, rings, state
+from hal.bench.peers import attention, delta, flashmla, indexer, rings, state
 from hal.bench.peers.slots import Contender
 from hal.bench.timer import Trial
 from hal.bench.workloads import Workload
@@ -88,7 +88,13 @@ PEERS: dict[str, dict[str, Peer]] = {
     "gqa-mixed": _GROUPED,
     "select-decode": {"deepgemm-bare": Peer("vllm", indexer.deepgemm_decode)},
     "select-prefill": {"deepgemm-bare": Peer("vllm", indexer.deepgemm_prefill)},
-    "sparse-decode": {},
-    "sparse-prefill": {},
+    "sparse-decode": {
+        "flashmla-whole": Peer("vllm", flashmla.decode),
+        "flashmla-bare": Peer("vllm", partial(flashmla.decode, bare=True)),
+    },
+    "sparse-prefill": {
+        "flashmla-whole": Peer("vllm", flashmla.prefill),
+        "flashmla-bare": Peer("vllm", partial(flashmla.prefill, bare=True)),
+    },
 }
 NAMES = sorted({name for peers in PEERS.values() for name in peers})
