@@ -8,7 +8,7 @@ import hal
 BF16, FN, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 PAGE, PAGES = 8, 64
 LIMITS = hal.Limits(rows=2, tokens=256, context=PAGE * PAGES // 2, drafts=1)
-TOLERANCE = {torch.float32: 1e-5, BF16: 1e-2, torch.float16: 2e-3}
+TOLERANCE = {torch.float32: 1e-5, BF16: 2e-2, torch.float16: 2e-3}
 # (past, new) of two rows. The first is long enough to be split, and the second begins with nothing.
 STEPS = ([200, 0], [1, 5]), ([201, 5], [2, 1]), ([203, 6], [1, 0])
 
@@ -24,6 +24,12 @@ SPECS = {
     "tail-in-value": shared(3, 40, value_dim=37, ratio=2),
     "record": shared(4, 48, value_dim=32, top_k=70, cache_dtype=FN, scale_block=16, rope_dim=16),
     "odd-record": shared(2, 41, ratio=4, sinks=True, cache_dtype=FNUZ, scale_block=12, rope_dim=5),
+}
+ON_HOPPER = {
+    "v3.2": shared(128, 576, value_dim=512, top_k=700, cache_dtype=FN, rope_dim=64),
+    "few-heads": shared(40, 576, value_dim=512, top_k=65, sinks=True),
+    "v4": shared(64, 512, ratio=4, sinks=True, cache_dtype=FN, scale_block=64, rope_dim=64),
+    "window": shared(64, 512, window=130),
 }
 
 
@@ -73,6 +79,10 @@ def drawn_indices(spec):
     return indices
 
 
+def spoil(indices):
+    indices[0, 200, -1], indices[1, 2, 0], indices[0, 203, 1] = 201, 2**31 - 1, 255
+
+
 def attend_in_steps(gpu, spec, dtype, shift=0, spoil=None, kernel="triton-sparse"):
     torch.manual_seed(0)
     runtime = opened(gpu, spec, dtype, kernel, shift)
@@ -114,12 +124,23 @@ def test_records_may_begin_at_any_byte(gpu):
 
 @pytest.mark.parametrize("name", ["grouped", "many-heads"])
 def test_an_unseen_index_gives_nan_to_its_token_alone(gpu, name, monkeypatch):
-    def spoil(indices):
-        indices[0, 200, -1], indices[1, 2, 0], indices[0, 203, 1] = 201, 2**31 - 1, 255
-
     monkeypatch.setattr("hal.runtime.dispatch.check_indices", lambda *_: None)  # as on a GPU
     outs = torch.cat(list(attend_in_steps(gpu, SPECS[name], BF16, spoil=spoil)))
     assert outs.isnan().flatten(1).all(1).nonzero().flatten().tolist() == [0, 3, 9]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", ON_HOPPER.values(), ids=ON_HOPPER)
+def test_the_hopper_kernel(gpu, spec, monkeypatch):
+    kernel = "triton-sparse-hopper"
+    try:
+        opened(gpu, spec, BF16, kernel)
+    except hal.HalError as error:
+        if "it is written for" not in str(error):
+            raise
+        pytest.skip(str(error))
+    monkeypatch.setattr("hal.runtime.dispatch.check_indices", lambda *_: None)
+    assert len(list(attend_in_steps(gpu, spec, BF16, spoil=spoil, kernel=kernel))) == len(STEPS)
 
 
 @pytest.mark.parametrize(

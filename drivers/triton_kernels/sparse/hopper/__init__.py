@@ -1,0 +1,1 @@
+"""Sparse attention for Hopper, in Gluon. Only `host` can be imported with any Triton."""

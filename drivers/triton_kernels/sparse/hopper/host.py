@@ -1,0 +1,64 @@
+"""Launching the Hopper kernel. Importing this module does not load Gluon."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import hal
+from hal.plugins import Cache, Setup
+
+from ....machine import machine_of
+from ...common.program import INTERPRETED, RELEASE, VECTOR_BYTES
+from ..attention import SplitAttention, records_aligned
+from ..tiles import Tiles
+
+GLUON_RELEASE = 3, 6  # its interface changes, and only this one has been run
+TILES = Tiles(pairs=64, keys=64, warps=4, stages=1)
+HEAD_DIMS, VALUE_DIM = (576, 512), 512
+TILE_CHANNELS = 64
+TUNING: dict[str, Any] = {}
+
+
+class HopperSparse(SplitAttention):
+    name = "triton-sparse-hopper"
+
+    @classmethod
+    def _decline(cls, setup: Setup[Any]) -> str | None:
+        spec, record = setup.spec, setup.spec.record(setup.dtype)
+        if INTERPRETED:
+            return "Triton's interpreter does not run Gluon"
+        if machine_of(setup.driver).architecture != "sm_90":
+            return "it is written for sm_90"
+        if RELEASE != GLUON_RELEASE:
+            return "it is written for the Gluon of Triton {}.{}".format(*GLUON_RELEASE)
+        if setup.dtype != torch.bfloat16:
+            return f"it takes bfloat16, not {setup.dtype}"
+        if not (spec.shared_kv and spec.head_dim in HEAD_DIMS and spec.out_dim == VALUE_DIM):
+            return f"it takes shared_kv, with keys of {HEAD_DIMS} and values of {VALUE_DIM}"
+        if record and record.dtype != torch.float8_e4m3fn:
+            return f"its 8-bit type is float8_e4m3fn, not {record.dtype}"
+        if record and (record.block % TILE_CHANNELS or record.plain > TILE_CHANNELS):
+            return f"it takes a scale_block in {TILE_CHANNELS}s, and no larger a rope_dim"
+        return None
+
+    def __init__(self, setup: Setup[hal.SparseAttention]) -> None:
+        super().__init__(setup, TILES)
+
+    def decline_caches(self, caches: Sequence[Cache]) -> str | None:
+        if records_aligned(self.setup, caches, VECTOR_BYTES):
+            return None
+        return f"the keys are not aligned to {VECTOR_BYTES} bytes"
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        from .buffers import Constants
+        from .kernel import attend_entries_hopper
+
+        part = self.setup.parts["k"]
+        sizes = Constants(
+            **vars(self.sizes),
+            has_tail=self.spec.head_dim > VALUE_DIM,
+            entry_bytes=part.shape[-1] * part.dtype.itemsize,
+            **TUNING,
+        )
+        self.compile_with(attend_entries_hopper, sizes, caches)
