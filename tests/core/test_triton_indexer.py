@@ -80,12 +80,12 @@ def test_waves_that_cut_rows(gpu, monkeypatch, device_lengths):
     assert_selects(gpu, spec, sequences, [6, 9, 6], bucket=bucket, device_lengths=device_lengths)
 
 
-def hard_scores(length):
+def hard_scores(length, runs=64):
     entry, noise = (
         torch.arange(length),
         torch.randn(length, generator=torch.Generator().manual_seed(0)),
     )
-    sampled = torch.isin(entry // 4, torch.arange(64) * (length // 4) // 64)
+    sampled = torch.isin(entry // 4, torch.arange(runs) * (length // 4) // runs)
     return {
         "random": noise.abs(),
         "tied": torch.ones(length),

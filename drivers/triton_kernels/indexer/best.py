@@ -69,6 +69,13 @@ def _logarithm(count: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _range(ranks: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The least range that has all the ranks of this one, which has some."""
+    least = tl.min(tl.where(ranks >= low, ranks, NAN_RANK))
+    return least, tl.max(tl.where(ranks < high, ranks, NO_RANK)) + 1
+
+
+@inline
 def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor) -> tl.tensor:
     """A rank that at least `wanted` of the `count` reach. Either at most `spare` more reach it, or
     fewer than `wanted` pass it.
@@ -76,7 +83,7 @@ def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor
     High scores thin out about exponentially, so the first steps interpolate the logarithm of how
     many reach each end. Later ones halve the range, which bounds their number.
     """
-    low, high = tl.min(tl.where(ranks == NO_RANK, NAN_RANK, ranks)), tl.max(ranks) + 1
+    low, high = _range(ranks, NO_RANK + 1, NAN_RANK + 1)
     step = tl.zeros([], tl.int32)
     at_low, at_high, aim = _logarithm(count), _logarithm(step), _logarithm(wanted + spare // 2)
     while low + 1 < high:
@@ -85,12 +92,11 @@ def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor
         halfway = (low >> 1) + (high >> 1) + (low & high & 1)
         middle = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, halfway)
         reached = tl.sum((ranks >= middle).to(tl.int32))
-        low, high = (
-            tl.where(reached >= wanted, middle, low),
-            tl.where(reached <= wanted + spare, middle, high),
-        )
-        at_low = tl.where(reached >= wanted, _logarithm(reached), at_low)
-        at_high = tl.where(reached >= wanted, at_high, _logarithm(reached))
+        enough, at_middle = reached >= wanted, _logarithm(reached)
+        low, high = tl.where(enough, middle, low), tl.where(reached > wanted + spare, high, middle)
+        if ((at_middle == at_low) | (at_middle == at_high)) & (low < high):  # as among ties
+            low, high = _range(ranks, low, high)
+        at_low, at_high = tl.where(enough, at_middle, at_low), tl.where(enough, at_high, at_middle)
         step += 1
     return low
 
@@ -102,7 +108,7 @@ def _floor(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, S: tl.const
     first = (tl.arange(0, runs).to(tl.int64) * (visible // RUN) // runs).to(tl.int32) * RUN
     ranks = _ranks(tl.load(scores + first[:, None] + tl.arange(0, RUN)[None, :]))
     count = tl.full([], S.sample, tl.int32)
-    return _score(_cut(tl.ravel(ranks, can_reorder=True), count, wanted, wanted // 8))
+    return _score(_cut(ranks, count, wanted, wanted // 8))
 
 
 @inline
@@ -162,6 +168,25 @@ def _list(
 
 
 @inline
+def _find_candidates(
+    scores: tl.tensor, marks: tl.tensor, visible: tl.tensor, cells: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Mark at least `top_k` entries, and list as many as have room. Gives how many are marked."""
+    aim: tl.constexpr = (S.top_k + S.room) * 15 // 32  # too few cost more than too many
+    wanted = tl.maximum(aim * S.sample // visible, LEAST_RANK)
+    count = tl.zeros([], tl.int32)
+    while count < S.top_k:
+        floor = tl.full([], float("-inf"), tl.float32)
+        if wanted < S.sample:
+            floor = _floor(scores, visible, wanted, S)
+        _mark(scores, marks, visible, floor, S)
+        tl.debug_barrier()
+        count = _list(marks, visible, 0, S.room, cells, S)
+        wanted *= 2
+    return count
+
+
+@inline
 def _keep_best(
     scores: tl.tensor, cells: tl.tensor, count: tl.tensor, target: tl.tensor, S: tl.constexpr
 ) -> None:
@@ -169,7 +194,7 @@ def _keep_best(
     cell = _by_thread(S.room // S.threads, S)
     entries = tl.load(cells + cell)
     ranks = tl.where(cell < count, _ranks(tl.load(scores + entries, cell < count)), NO_RANK)
-    cut = _cut(tl.ravel(ranks, can_reorder=True), count, tl.full([], S.top_k, tl.int32), 0)
+    cut = _cut(ranks, count, tl.full([], S.top_k, tl.int32), 0)
     # Two counts in one integer: of those above the cut, and of those that are tied with it.
     before, total = _sums_before(tl.where(ranks > cut, 1, tl.where(ranks == cut, 1 << 16, 0)))
     above, tied, open_places = before & 0xFFFF, before >> 16, S.top_k - (total & 0xFFFF)
@@ -214,18 +239,12 @@ def keep_best(
     ints = scratch.to(tl.pointer_type(tl.int32)) + places * width
     cells = ints + place * S.room
     marks = ints + places * S.room + place * tl.multiple_of(width // WORD, 8)
-    aim: tl.constexpr = (S.top_k + S.room) * 15 // 32  # too few cost more than too many
-    wanted = tl.maximum(aim * S.sample // visible, LEAST_RANK)
-    count = tl.zeros([], tl.int32)
-    while count < S.top_k:
-        floor = tl.full([], float("-inf"), tl.float32)
-        if (visible > S.room) & (wanted < S.sample):
-            floor = _floor(scores, visible, wanted, S)
-        _mark(scores, marks, visible, floor, S)
-        tl.debug_barrier()
-        count = _list(marks, visible, 0, S.room, cells, S)
-        tl.debug_barrier()
-        wanted *= 2
+    count = visible
+    if visible <= S.room:
+        tl.store(cells + tl.arange(0, S.room), tl.arange(0, S.room))
+    else:
+        count = _find_candidates(scores, marks, visible, cells, S)
+    tl.debug_barrier()
 
     done = tl.minimum(count, S.room)
     held = done

@@ -187,8 +187,10 @@ def score_entries(
             page = tl.load(table + block // (S.page_entries // S.entries)).to(tl.int64)
             cell = block % (S.page_entries // S.entries) * S.entries + tl.arange(0, S.entries)
         else:
-            page = tl.load(table + entries // S.page_entries, entries <= piece.last, 0).to(tl.int64)
-            page, cell = page[:, None], entries % S.page_entries
+            unsigned = entries.to(tl.uint32)  # which divides far sooner
+            number = (unsigned // S.page_entries).to(tl.int32)
+            page = tl.load(table + number, entries <= piece.last, 0).to(tl.int64)[:, None]
+            cell = (unsigned % S.page_entries).to(tl.int32)
         within = cell[:, None] * (S.head_dim if S.dense else k.entry_stride) + channel
         source = k.base + page * k.page_stride + within
         if S.head_dim == S.channel_block:
