@@ -140,7 +140,9 @@ def test_half_precision_on_the_cpu(folder, half):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["nemotron_h", "minimax", "deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize(
+    "name", ["nemotron_h", "minimax", "deepseek_v3", "qwen3_next", "deepseek_v4", "qwen4_exp_text"]
+)
 def test_an_accelerator_needs_no_fallback(folder, driver, dtype):
     engine, _ = run(folder, driver, dtype=dtype, **EVERYTHING)
     report = engine.explain()

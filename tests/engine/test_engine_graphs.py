@@ -45,8 +45,9 @@ def generate(folder, driver, new=5, **options):
     return engine, engine.generate(PROMPTS, max_new_tokens=new)
 
 
-def test_decode_and_verify_are_replayed(tmp_path_factory, driver, replays, monkeypatch):
-    folder = saved(tmp_path_factory, "bamba")
+@pytest.mark.parametrize("name", ["bamba", "deepseek_v4"])
+def test_decode_and_verify_are_replayed(tmp_path_factory, driver, replays, monkeypatch, name):
+    folder = saved(tmp_path_factory, name)
     with monkeypatch.context() as patch:
         patch.setattr(graphs, "DEVICE_TYPES", ())
         _, plain = generate(folder, hal.select("cpu"))

@@ -134,7 +134,7 @@ def latent_weights(project: Any, heads: int, latent_dim: int, *, like: Tensor) -
         weight = project.weight
     else:  # A quantised or adapted layer shows its matrix only by what it does.
         weight = project(torch.eye(latent_dim, dtype=like.dtype, device=like.device)).T
-    return weight.unflatten(0, (heads, -1))
+    return weight.reshape(heads, -1, latent_dim)
 
 
 def check_keywords(

@@ -144,9 +144,8 @@ class PackedModel:
             output = module(**inputs, use_cache=False, return_dict=True)
         # A mixer that was missed would blend the packed sequences without any error.
         found = calls.attention_calls + calls.recurrent_calls + calls.sparse_calls
-        expected = sum(
-            map(len, [self._attention_layers, self._recurrent_layers, self._sparse_layers])
-        )
+        stand_ins = len(self._recurrent_layers) + len(self._sparse_layers)
+        expected = len(self._attention_layers) + stand_ins
         if found != expected:
             raise unsupported(module.config, f"{found} of its {expected} mixers called hal")
         logits: Tensor = output.logits[0]
