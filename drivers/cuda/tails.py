@@ -56,9 +56,14 @@ def _clear(
     column = tl.program_id(0) % S.blocks * S.columns + tl.arange(0, S.columns)[None, :]
     offset = tl.arange(0, S.page_size)[:, None]
     cells = part.base + page.to(tl.int64) * part.page_stride + offset * part.token_stride
-    cells = cells + column // width * part.head_stride + column % width
-    bits = tl.load(cells, (offset >= used) & (column < S.heads * width), 0)
-    tl.store(cells, tl.zeros_like(bits), (bits & S.exponent) == S.exponent)
+    inside = column < S.heads * width
+    cells = cells + tl.where(inside, column // width * part.head_stride + column % width, 0)
+    bits = tl.load(cells, (offset >= used) & inside, 0)
+    spoilt = (bits & S.exponent) == S.exponent
+    if tl.max(spoilt.to(tl.int32)) > 0:
+        # Another lane may store a token here meanwhile, which a plain store could overwrite.
+        zeros = tl.zeros_like(bits)
+        tl.atomic_cas(cells, tl.where(spoilt, bits, zeros), zeros, sem="relaxed")
 
 
 @triton.jit
