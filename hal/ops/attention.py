@@ -123,9 +123,7 @@ class Attention(GroupedHeads, PagedSpec):
             self.require_sizes("window")
         if self.soft_cap is not None:
             require_positive("soft_cap", self.soft_cap)
-        for name in "sinks", "bidirectional":
-            if not isinstance(value := getattr(self, name), bool):
-                raise HalError(f"{name} must be True or False, not {value!r:.80}")
+        self.require_flags("sinks", "bidirectional")
         if self.chunk is not None:
             self.require_sizes("chunk")
             if self.window is not None or self.bidirectional:
