@@ -5,6 +5,7 @@ from hal_drivers import torch_kernels
 from hal_drivers.ascend import AscendDriver
 
 import hal
+from hal.plugins import EntrySpec
 
 ON_A_CHIP = not AscendDriver.unavailable()
 if not ON_A_CHIP:
@@ -31,6 +32,8 @@ def inside_the_limits(setup, cache):
     spec, role, dtype = setup.spec, setup.role, setup.dtype
     if role == "merge":
         return True
+    if isinstance(spec, EntrySpec):
+        return False
     if cache and (setup.page_size % 128 or not all(p.is_contiguous() for p in cache.values())):
         return False
     if any(part.numel() >= 2**31 for part in cache.values()):
