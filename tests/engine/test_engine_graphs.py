@@ -1,5 +1,7 @@
 """Decode and verify through buckets: real graphs on a GPU, and their padded steps elsewhere."""
 
+import contextlib
+
 import pytest
 import torch
 from tiny_models import CONFIGS, assert_matches, random_prompts, saved, script_drafts
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hal
 from hal.engines import Engine
-from hal.engines.transformers import graphs
+from hal.engines.transformers import graphs, llama_layer
 
 PROMPTS = random_prompts(9, 1, 3)
 WAITS = torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default
@@ -29,6 +31,7 @@ def replays(driver, monkeypatch):
         pytest.skip("the plain-torch kernels cannot be captured")
     if driver.emulated:
         monkeypatch.setattr(graphs, "DEVICE_TYPES", ("cpu",))
+        monkeypatch.setattr(llama_layer, "_PLAIN_CLASSES", ())  # it stands in only on a CPU
         monkeypatch.setattr(graphs, "_waits_forbidden", lambda device: WaitsForbidden())
     seen, capture = [], hal.Runtime.capture
 
@@ -64,18 +67,36 @@ def test_eager_and_cut_steps_are_not(tmp_path_factory, driver, replays, options)
     assert not replays
 
 
-def test_a_model_that_waits_runs_eagerly_and_says_so(tmp_path_factory, driver, replays, caplog):
-    folder = saved(tmp_path_factory, "llama")
+def test_a_model_that_waits_runs_eagerly_and_says_so(
+    tmp_path_factory, driver, replays, caplog, monkeypatch
+):
+    folder, embed = saved(tmp_path_factory, "llama"), torch.nn.Embedding.forward
 
-    def wait(module, inputs, output):
-        if isinstance(module, torch.nn.Embedding):
-            output.sum().item()
+    def wait(module, ids):
+        ids.sum().item()
+        return embed(module, ids)
 
-    with torch.nn.modules.module.register_module_forward_hook(wait):
-        _, completions = generate(folder, driver, new=3)
+    monkeypatch.setattr(torch.nn.Embedding, "forward", wait)
+    _, completions = generate(folder, driver, new=3)
     assert_matches(folder, PROMPTS, completions)
     assert not replays
     assert caplog.text.count("decoding without graphs: the model's own code waits") == 1
+
+
+def test_a_hook_that_is_added_between_steps_is_called(tmp_path_factory, driver, replays, caplog):
+    engine = Engine(saved(tmp_path_factory, "llama"), driver=driver, dtype=torch.float32)
+    called = []
+    with contextlib.ExitStack() as hooks:
+
+        def add_hook(stats):
+            if stats.generated == 2:
+                register = torch.nn.modules.module.register_module_forward_hook
+                hooks.enter_context(register(lambda module, *_: called.append(type(module))))
+
+        engine.generate(PROMPTS[:1], max_new_tokens=4, progress=add_hook)
+    assert len(replays) == 1
+    assert called.count(torch.nn.Embedding) == 2
+    assert caplog.text.count("decoding without graphs: the model has forward hooks") == 1
 
 
 @pytest.mark.gpu

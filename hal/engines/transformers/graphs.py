@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.engines.transformers.hooks import has_hooks, hook_tables
 from hal.engines.transformers.model import PackedModel
 
 _log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class Graphs:
         self._keep = torch.arange(self._most, device=device)
         self._replays: dict[hal.Bucket, Callable[[hal.Step], Tensor]] = {}
         self._usable = runtime.driver.device.type in DEVICE_TYPES
+        self._hooks = hook_tables(model.module)
 
     def bucket(self, *, tokens: int, max_new: int) -> hal.Bucket | None:
         """That of the graph for such a step, or None if no graph serves it.
@@ -35,14 +37,16 @@ class Graphs:
         limits = self._runtime.limits
         if not self._usable or max_new > limits.short:
             return None
+        if has_hooks(self._hooks):  # at every step, since one may be added at any time
+            self._give_up("the model has forward hooks, which a graph would not call")
+            return None
         padded = min(self._most, max(_FEWEST_TOKENS, 1 << (tokens - 1).bit_length()))
         bucket = hal.Bucket(
             rows=min(limits.rows, padded), tokens=padded, max_new=limits.short if max_new > 1 else 1
         )
         if bucket not in self._replays:
             if obstacle := self._obstacle(bucket):
-                _log.warning("decoding without graphs: %s", obstacle)
-                self._usable = False
+                self._give_up(obstacle)
                 return None
             self._replays[bucket] = self._runtime.capture(self._forward(padded), bucket)
         return bucket
@@ -52,6 +56,10 @@ class Graphs:
         count = inputs.shape[1]
         self._inputs[:, :count] = inputs  # The rest are earlier tokens, which no row reads.
         return self._replays[bucket](step)[:count]
+
+    def _give_up(self, obstacle: str) -> None:
+        _log.warning("decoding without graphs: %s", obstacle)
+        self._usable = False
 
     def _forward(self, tokens: int) -> Callable[[hal.Step], Tensor]:
         model, runtime, keep = self._model, self._runtime, self._keep[:tokens]
@@ -66,8 +74,6 @@ class Graphs:
             return "the launches of a kernel depend on the rows; see explain()"
         if self._replays:
             return None
-        if any(_has_hooks(module) for module in self._model.module.modules()):
-            return "the model has forward hooks, which a graph would not call"
         forward = self._forward(bucket.tokens)
         step = self._runtime.plan(hal.Batch(past=[0], new=[0]), lane=0, bucket=bucket)
         forward(step)  # Libraries may wait for the device while they set themselves up.
@@ -79,12 +85,6 @@ class Graphs:
                 raise
             return "the model's own code waits for the device, as some experts' routing does"
         return None
-
-
-def _has_hooks(module: torch.nn.Module) -> bool:
-    """transformers' own hooks act only when hidden states or attention weights are asked for."""
-    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    return any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
 
 
 @contextmanager

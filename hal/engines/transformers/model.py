@@ -16,6 +16,8 @@ from torch import Tensor
 
 import hal
 from hal.engines.transformers import attention
+from hal.engines.transformers.hooks import GLOBAL_HOOKS
+from hal.engines.transformers.llama_layer import LlamaLayer, LlamaLayers, Rotation
 from hal.engines.transformers.norms import norm_changes
 from hal.engines.transformers.options import describe, unsupported
 from hal.engines.transformers.probe import probe
@@ -59,8 +61,9 @@ def fingerprint(module: Any) -> list[Any]:
 
     A graph that was captured for a model holds only while this stays the same.
     """
-    marks: list[Any] = []
+    marks: list[Any] = list(map(_mark, GLOBAL_HOOKS))
     for each in module.modules():
+        marks.append(type(each).forward)
         for name, value in vars(each).items():
             # Most attributes of a module are empty tables of hooks.
             if (not isinstance(value, _TABLES) or value) and name not in _SET_BY_GENERATE:
@@ -102,6 +105,7 @@ class PackedModel:
         ]
         self._sparse_layers = find_sparse_layers(module, self.layers) if self.listed else []
         self._recurrent_layers = find_recurrent_layers(module, self.layers)
+        self._llama_layers = LlamaLayers(module, self.layers)
         self._changes = attention.attention_changes(module, self.layers) + norm_changes(module)
         self._scaled_by_position = set(filter(attention.scales_by_position, module.modules()))
         own = module.get_base_model() if hasattr(module, "get_base_model") else module
@@ -124,7 +128,7 @@ class PackedModel:
         `inputs` are the model's own, such as `input_ids` and `position_ids`, each of one sequence.
         """
         module = self.module
-        calls = _Calls(self, step, positions=inputs["position_ids"])
+        calls = _Calls(self, step, positions=inputs["position_ids"], keep=keep)
         forwards = [
             (layer.module, "forward", partial(calls.recurrent, layer))
             for layer in self._recurrent_layers
@@ -133,6 +137,10 @@ class PackedModel:
         forwards += [
             (layer.module, layer.method, partial(calls.sparse, layer, run))
             for layer in self._sparse_layers
+        ]
+        forwards += [
+            (layer.module, "forward", partial(calls.llama, layer))
+            for layer in self._llama_layers.usable()
         ]
         if self._keeps_logits:
             inputs["logits_to_keep"] = keep
@@ -155,8 +163,11 @@ class PackedModel:
 class _Calls:
     """What the modules call in one forward pass. Attention layers are known by their order."""
 
-    def __init__(self, model: PackedModel, step: hal.Step, *, positions: Tensor) -> None:
-        self._model, self._step, self._positions = model, step, positions
+    def __init__(
+        self, model: PackedModel, step: hal.Step, *, positions: Tensor, keep: Tensor
+    ) -> None:
+        self._model, self._step, self._positions, self._keep = model, step, positions, keep
+        self._rotation: Rotation | None = None
         self._thread = threading.get_ident()
         self.attention_calls = 0
         self.recurrent_calls = 0
@@ -171,6 +182,14 @@ class _Calls:
         self._check_thread()
         self.recurrent_calls += 1
         return layer.forward(self._step, hidden_states)
+
+    def llama(
+        self, layer: LlamaLayer, hidden_states: Tensor, *, position_embeddings: Any, **_cache: Any
+    ) -> Tensor:
+        self._check_thread()
+        self.attention_calls += 1
+        self._rotation = self._rotation or Rotation.of(*position_embeddings)
+        return layer.forward(self._step, hidden_states, self._rotation, self._keep)
 
     def attention(
         self,
