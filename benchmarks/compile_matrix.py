@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from itertools import product
 from typing import Any
 from unittest.mock import patch
@@ -28,6 +29,10 @@ from hal_drivers.triton_kernels.common import program
 import hal
 
 BF16 = torch.bfloat16
+V32 = hal.SparseAttention(128, 1, 576, value_dim=512, top_k=2048, shared_kv=True, rope_dim=64)
+V4 = hal.SparseAttention(
+    64, 1, 512, ratio=4, sinks=True, shared_kv=True, scale_block=64, rope_dim=64
+)
 TILE_FIELDS = ("pairs", "chunk", "block", "run", "warps", "stages", "descriptors", "registers")
 PATH_FIELDS = (
     "short",
@@ -44,6 +49,7 @@ PATH_FIELDS = (
     "products",
     "widened",
     "room",
+    "top_k",
 )
 Case = tuple[hal.Spec, torch.dtype, int]  # with its drafts
 Job = tuple[Any, ...]
@@ -61,6 +67,8 @@ def models(machine: Machine) -> Iterator[Case]:
     yield hal.LinearAttention(2, 128, 128), BF16, 3
     yield hal.GatedDelta(1, 1, 128, 128), BF16, 3  # so few heads that long rows are cut
     yield hal.Indexer(64, 128, 2048, cache_dtype=indexer_fp8(machine)), BF16, 0
+    yield replace(V32, cache_dtype=torch.float8_e4m3fn), BF16, 0
+    yield hal.Compressor(512, 4, overlap=True), BF16, 0
 
 
 def grid(machine: Machine) -> Iterator[Case]:
@@ -77,6 +85,12 @@ def grid(machine: Machine) -> Iterator[Case]:
     for dtype, stored in product((BF16, torch.float32), {None, indexer_fp8(machine)}):
         yield hal.Indexer(4, 256, 512, ratio=4, cache_dtype=stored), dtype, 0
         yield hal.Indexer(64, 128, 2048, cache_dtype=stored), dtype, 0
+    for dtype, stored in product((BF16, torch.float32), (None, torch.float8_e4m3fn)):
+        yield hal.SparseAttention(16, 2, 256, top_k=2051), dtype, 0
+        for heads in 16, 128:
+            yield replace(V4, heads=heads, cache_dtype=stored), dtype, 0
+            yield replace(V32, heads=heads, cache_dtype=stored), dtype, 0
+    yield hal.Compressor(512, 128), BF16, 0
     for dtype in BF16, torch.float32:
         yield hal.CausalConv(10240, 9), dtype, 3
     yield hal.Mamba2(2, 128, 128, 1, state_dtype=BF16), BF16, 3  # whole, not in planes
@@ -112,7 +126,9 @@ def jobs_for(target: str, cases: Any) -> dict[str, Job]:
             limits = hal.Limits(1, 512, 1024, drafts)
             sizes: dict[str, Any] = {"dtype": dtype, "num_pages": 1, "num_slots": 1}
             driver.open({"layer": spec}, limits, **sizes)
-            if isinstance(spec, hal.GatedDelta):  # also the kernel behind Hopper's own
+            if isinstance(
+                spec, hal.GatedDelta | hal.SparseAttention
+            ):  # also the kernel behind Hopper's own
                 driver.open({"layer": spec}, limits, kernels=["!*-hopper"], **sizes)
     return found
 

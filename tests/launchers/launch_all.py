@@ -9,6 +9,7 @@ import dis
 import json
 import pkgutil
 import sys
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from inspect import signature
@@ -18,18 +19,23 @@ from unittest.mock import patch
 import torch
 import triton
 from hal_drivers import triton_kernels
-from hal_drivers.cuda import CudaDriver, tails
+from hal_drivers.cuda import CudaDriver, flashmla_library, tails, trial
 from hal_drivers.machine import Machine
 from hal_drivers.triton_kernels.common import program
 from stand_in import StandIn, leaves
 
 import hal
-from hal.conformance.harness.catalogue import CATALOGUE
+from hal.conformance.harness.catalogue import CATALOGUE, STAND_INS
+from hal.conformance.harness.entry_layers import Sparse
 from hal.conformance.harness.layers import Delta
+from hal.runtime import dispatch
 
 BF16 = torch.bfloat16
 OLDEST = 3, 6  # of Triton
-LAYERS = {name: CATALOGUE[name] for name in ("attention", "mla", "conv", "mamba2", "delta-channel")}
+DENSE = "attention", "mla", "conv", "mamba2", "delta-channel"
+LAYERS = {name: CATALOGUE[name] for name in (*DENSE, "indexer", "sparse-compressed", "compressor")}
+LAYERS["packed"] = Sparse(replace(CATALOGUE["sparse-fp8"].spec, ratio=16))
+WIDE_SPARSE = {"wide-sparse": STAND_INS["sparse-fp8"]}
 ON_HOPPER = {"wide-delta": Delta(hal.GatedDelta(2, 1, 128, 128))}
 LIMITS = hal.Limits(rows=2, tokens=2048, context=4096, drafts=1)
 # (past, new, drafts): rows that are cut into segments, whole rows, decode, and verify.
@@ -45,6 +51,16 @@ class Clearing(tails.ClearTails):
     """What TRT-LLM's kernels launch first."""
 
     name, specs, roles = "clearing", (hal.Attention,), ("short",)
+
+
+class NoFlashMla:
+    """In the library's place, between the kernels that surround it."""
+
+    def prefill(self, q, *_, out, lengths=None):
+        return out, torch.empty(q.shape[:2])
+
+    def decode(self, q, *_, out, schedule):
+        return *self.prefill(q, out=out), schedule
 
 
 def entry_points():
@@ -79,7 +95,8 @@ def run(driver, layers):
         rows = len(new)
         step = runtime.plan(hal.Batch(past, new, pages[:rows], range(rows), drafts=drafts))
         for name, layer in layers.items():
-            tokens = {key: x.to(BF16) for key, x in layer.tokens(generator, sum(new)).items()}
+            tokens = layer.tokens(generator, sum(new))
+            tokens = {key: x.to(BF16) if x.is_floating_point() else x for key, x in tokens.items()}
             layer.call(step, name, tokens | layer.parameters(generator))
 
 
@@ -102,6 +119,7 @@ def main(architecture, folder):
             launched.add(self._kernel.name)
 
     program._load, program.Program.__call__ = load_once, checked_call
+    dispatch.check_indices = lambda *_: None  # they are drawn for one sequence
     driver = CudaDriver(torch.device("cpu"))
     driver.machine = Machine.emulating(architecture)._replace(processors=128)
     with patch("hal.cache.history.verify"):  # no kernel runs, so none writes a slot's span
@@ -109,6 +127,10 @@ def main(architecture, folder):
     if driver.machine.nvidia:
         with patch.object(driver, "kernels", return_value=[Clearing, *driver.kernels()]):
             run(driver, {"attention": LAYERS["attention"]})
+        driver._emulates_libraries = True
+        with patch.object(flashmla_library, "load", NoFlashMla), patch.object(trial, "failure"):
+            trial.failure.return_value = None
+            run(driver, WIDE_SPARSE)
     names = {
         "defined": entry_points(),
         "compiled": {key[0] for key in compiled},

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ...machine import Machine
+from ...machine import KIB, Machine
 from ..common.program import cdiv, padded
 
 
@@ -48,10 +48,10 @@ def tiles_for(machine: Machine, shape: Shape) -> Tiles | None:
         else:  # a wavefront is two warps wide, and loads are staged in registers
             warps, threads = 4, 256
             stages = buffers = min(1 + ahead, 2)
-        block = buffers * loaded * shape.itemsize
-        if shape.quantised:  # records are loaded ahead, and one block is kept in full
-            block = ahead * loaded * 5 // 4 + loaded * shape.itemsize
-        held = pairs * (shape.key_dim + keys) * shape.itemsize + keys * block + 2048
+        block, other = buffers * loaded * shape.itemsize, 2 * KIB
+        if shape.quantised:  # records are loaded ahead, and one block is widened and laid out anew
+            block, other = ahead * loaded * 5 // 4 + loaded * shape.itemsize, 20 * KIB
+        held = pairs * (shape.key_dim + keys) * shape.itemsize + keys * block + other
         unrolled = 0 if has_matrix_unit else pairs * keys * shape.key_dim // threads
         if (
             held <= machine.shared
