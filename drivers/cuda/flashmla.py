@@ -6,6 +6,7 @@ The library takes one list of places in all the keys for each token, and knows n
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ import hal
 from hal.plugins import Cache, Record, Rows, Scratch, Setup, SparseCall, starts
 
 from . import flashmla_library
-from .flashmla_library import VALUE_DIM
+from .flashmla_library import VALUE_DIM, Operands
 from .library import (
     MOST_OFFSET,
     LibraryKernel,
@@ -34,6 +35,8 @@ MOST_TOP_K = 8192
 MOST_DECODED = 4096  # tokens, for each of which the library allocates 2 KiB a head
 LEAST_UNPACKED, MOST_UNPACKED = 1 << 17, 1 << 19  # entries at a time
 TILE = 16  # of those, by one program
+LEAST_READS = 3  # of an entry, on average, that repay unpacking it
+MOST_DIRECT = 1024  # tokens of long rows that the decode kernel takes instead
 
 
 class Launch(NamedTuple):
@@ -124,15 +127,22 @@ class _FlashMla(LibraryKernel[hal.SparseAttention]):
             some = slice(launch.tokens.start, launch.tokens.stop)
             out = call.out[some]
             direct = len(out) == len(launch.tokens) and out.is_contiguous()
-            arguments = q[some], keys, scratch["locations"][some], self.spec.softmax_scale, sinks
-            found = self._attend(arguments, out if direct else None, scratch["lengths"][some])
-            self._around.finish(call, some.start, *found, scratch["outcomes"])
+            given = Operands(
+                q=q[some],
+                keys=keys,
+                locations=scratch["locations"][some],
+                lengths=scratch["lengths"][some],
+                scale=self.spec.softmax_scale,
+                sinks=sinks,
+                out=out if direct else None,
+            )
+            self._around.finish(call, some.start, *self._attend(given), scratch["outcomes"])
 
     @abstractmethod
     def _keys(self, part: Tensor) -> Keys: ...
 
     @abstractmethod
-    def _attend(self, arguments: Any, out: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def _attend(self, given: Operands) -> tuple[Tensor, Tensor]:
         """The library's output and LSE."""
 
 
@@ -166,17 +176,18 @@ class FlashMlaDecode(_FlashMla):
         strides = part.stride(0), RECORD.bytes, RECORD.bytes, 1
         return Keys(part.as_strided(part.shape, strides), part.shape[1], 1)
 
-    def _attend(self, arguments: Any, out: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        key = lengths.data_ptr(), len(lengths)
+    def _attend(self, given: Operands) -> tuple[Tensor, Tensor]:
+        key = given.locations.data_ptr(), len(given.q)
         known = self._schedules.get(key)
-        found, lse, schedule = self._operators.decode(*arguments, out=out, schedule=known)
+        found, lse, schedule = self._operators.decode(given, known)
         if known is None and not self.setup.driver.capturing():  # a graph makes its own, later
             self._schedules[key] = schedule
         return found, lse
 
 
 class FlashMlaPrefill(_FlashMla):
-    """An 8-bit cache is first unpacked, for as many rows at a time as there is room for."""
+    """An 8-bit cache is first unpacked, for as many rows at a time as there is room for. Few
+    tokens on long contexts go to the decode kernel instead, if that takes the cache."""
 
     name = "flashmla-prefill"
     roles = ("long",)
@@ -195,6 +206,16 @@ class FlashMlaPrefill(_FlashMla):
             self._room = min(most_rows(setup) * longest, max(longest, LEAST_UNPACKED))
             self.capturable, self.metadata = False, most_rows(setup) + 4
         super().__init__(setup, self._room)
+        self._decode: FlashMlaDecode | None = None
+        if self._room and not FlashMlaDecode.decline(replace(setup, role="short")):
+            self._decode = FlashMlaDecode(setup)
+
+    def bind(self, caches: Sequence[Cache]) -> None:
+        super().bind(caches)
+        self._direct = None
+        if self._decode and not self._decode.decline_caches(caches):
+            self._direct = self._decode
+            self._direct.bind(caches)
 
     def _unreadable(self, cache: Cache) -> str | None:
         if reason := super()._unreadable(cache):
@@ -218,6 +239,10 @@ class FlashMlaPrefill(_FlashMla):
         if self.setup.device_lengths:
             lengths = np.full_like(lengths, self.setup.limits.context)
         needed, ends = _room_for(lengths // self.spec.ratio), rows.new.cumsum()
+        count = int(rows.new.sum())
+        repaid = count * (self.spec.top_k or 0) >= LEAST_READS * needed.sum()
+        if self._direct and not repaid and count <= MOST_DIRECT:
+            return Plan(rows.table, [Launch(range(count))])
         firsts, launches, low = starts(needed), [], 0
         while low < len(needed):
             firsts[low:] -= firsts[low]
@@ -228,11 +253,13 @@ class FlashMlaPrefill(_FlashMla):
         return Plan(rows.table, launches, rows.upload(firsts))
 
     def run(self, plan: Plan, call: SparseCall, cache: Cache, workspace: Tensor) -> None:
-        if plan.launches:  # a bucket may have only padding
+        if self._direct and plan.firsts is None:
+            self._direct.run(plan, call, cache, workspace)
+        elif plan.launches:  # a bucket may have only padding
             super().run(plan, call, cache, workspace)
 
-    def _attend(self, arguments: Any, out: Tensor | None, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        return self._operators.prefill(*arguments, out=out, lengths=lengths)
+    def _attend(self, given: Operands) -> tuple[Tensor, Tensor]:
+        return self._operators.prefill(given)
 
 
 def _room_for(entries: Any) -> Any:

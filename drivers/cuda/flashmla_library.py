@@ -7,7 +7,7 @@ for a token without keys. The output is `out` only if the build takes one.
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,18 +18,22 @@ NOT_INSTALLED = "FlashMLA is not installed, by itself (flash_mla) or in vLLM's w
 VALUE_DIM = 512
 
 
+class Operands(NamedTuple):
+    q: Tensor  # [tokens, heads, D]
+    keys: Tensor  # pages of records for decode, and [places, 1, D] for prefill
+    locations: Tensor  # [tokens, 1, places]
+    lengths: Tensor  # [tokens]: only prefill can stop there
+    scale: float
+    sinks: Tensor | None
+    out: Tensor | None
+
+
 class Operators(Protocol):
-    def decode(
-        self, q: Tensor, records: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, schedule: Any,
-    ) -> tuple[Tensor, Tensor, Any]:  # fmt: skip
+    def decode(self, given: Operands, schedule: Any) -> tuple[Tensor, Tensor, Any]:
         """Also returns the schedule, which serves any call with as many tokens. Given None, it
         makes one on the device."""
 
-    def prefill(
-        self, q: Tensor, keys: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, lengths: Tensor,
-    ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+    def prefill(self, given: Operands) -> tuple[Tensor, Tensor]: ...
 
 
 class InVllm:
@@ -37,36 +41,28 @@ class InVllm:
         self._decode = namespace.sparse_decode_fwd.default
         self._prefill = namespace.sparse_prefill_fwd.default
 
-    def decode(
-        self, q: Tensor, records: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, schedule: Any,
-    ) -> tuple[Tensor, Tensor, Any]:  # fmt: skip
+    def decode(self, given: Operands, schedule: Any) -> tuple[Tensor, Tensor, Any]:
         parts, splits = schedule or (None, None)
-        found, lse, *schedule = self._decode(
-            q=q[:, None],
-            kv=records,
-            indices=locations,
+        out, lse, *schedule = self._decode(
+            q=given.q[:, None],
+            kv=given.keys,
+            indices=given.locations,
             topk_length=None,
-            attn_sink=sinks,
+            attn_sink=given.sinks,
             tile_scheduler_metadata=parts,
             num_splits=splits,
             extra_kv=None,
             extra_indices=None,
             extra_topk_length=None,
             d_v=VALUE_DIM,
-            sm_scale=scale,
-            out_=None if out is None else out[:, None],
+            sm_scale=given.scale,
+            out_=None if given.out is None else given.out[:, None],
         )
-        return found[:, 0], lse[..., 0], schedule
+        return out[:, 0], lse[..., 0], schedule
 
-    def prefill(
-        self, q: Tensor, keys: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, lengths: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        found, _, lse = self._prefill(
-            q, keys, locations, scale, VALUE_DIM, attn_sink=sinks, topk_length=lengths, out_=out
-        )
-        return found, lse
+    def prefill(self, given: Operands) -> tuple[Tensor, Tensor]:
+        out, _, lse = self._prefill(**_for_prefill(given), out_=given.out)
+        return out, lse
 
 
 class Standalone:
@@ -74,33 +70,38 @@ class Standalone:
         self._decode, self._prefill = package.flash_mla_with_kvcache, package.flash_mla_sparse_fwd
         self._new_schedule = package.get_mla_metadata
 
-    def decode(
-        self, q: Tensor, records: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, schedule: Any,
-    ) -> tuple[Tensor, Tensor, Any]:  # fmt: skip
+    def decode(self, given: Operands, schedule: Any) -> tuple[Tensor, Tensor, Any]:
         schedule = schedule or self._new_schedule()[0]
-        found, lse = self._decode(
-            q=q[:, None],
-            k_cache=records,
+        out, lse = self._decode(
+            q=given.q[:, None],
+            k_cache=given.keys,
             block_table=None,
             cache_seqlens=None,
             head_dim_v=VALUE_DIM,
             tile_scheduler_metadata=schedule,
-            softmax_scale=scale,
+            softmax_scale=given.scale,
             is_fp8_kvcache=True,
-            indices=locations,
-            attn_sink=sinks,
+            indices=given.locations,
+            attn_sink=given.sinks,
         )
-        return found[:, 0], lse[..., 0], schedule
+        return out[:, 0], lse[..., 0], schedule
 
-    def prefill(
-        self, q: Tensor, keys: Tensor, locations: Tensor, scale: float, sinks: Tensor | None,
-        out: Tensor | None, lengths: Tensor,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        found, _, lse = self._prefill(
-            q, keys, locations, scale, VALUE_DIM, attn_sink=sinks, topk_length=lengths
-        )
-        return found, lse
+    def prefill(self, given: Operands) -> tuple[Tensor, Tensor]:
+        out, _, lse = self._prefill(**_for_prefill(given))
+        return out, lse
+
+
+def _for_prefill(given: Operands) -> dict[str, Any]:
+    """The arguments that both builds take."""
+    return {
+        "q": given.q,
+        "kv": given.keys,
+        "indices": given.locations,
+        "sm_scale": given.scale,
+        "d_v": VALUE_DIM,
+        "attn_sink": given.sinks,
+        "topk_length": given.lengths,
+    }
 
 
 def _from_vllm() -> Operators | None:

@@ -32,10 +32,16 @@ RANKING: dict[type[Kernel[Any]], tuple[str, ...]] = {
     FlashInferAbsorbed: HOPPER,
     Fa3Absorbed: HOPPER,
     FlashMlaPrefill: HOPPER,
-    FlashMlaDecode: HOPPER,
+    FlashMlaDecode: (),
 }
+# Of those that do not go first, the ones that still go before one of ours.
+BEFORE: dict[type[Kernel[Any]], str] = {FlashMlaDecode: "triton-sparse"}
 
 
 def ranked(architecture: str, own: Sequence[type[Kernel[Any]]]) -> list[type[Kernel[Any]]]:
     ahead = [kernel for kernel, leads in RANKING.items() if architecture in leads]
-    return [*ahead, *own, *(kernel for kernel in RANKING if kernel not in ahead)]
+    order = [*ahead]
+    for kernel in own:
+        order += [library for library, name in BEFORE.items() if name == kernel.name]
+        order.append(kernel)
+    return [*order, *(kernel for kernel in RANKING if kernel not in order)]

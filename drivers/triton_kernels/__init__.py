@@ -17,6 +17,7 @@ from .scan.decode import TritonScanDecode
 from .scan.prefill import TritonScanPrefill
 from .sparse.attention import TritonSparse
 from .sparse.compressor import TritonCompressor
+from .sparse.hopper.host import HopperSparse
 from .sparse.write import TritonEntryWrite
 
 KERNELS: tuple[type[Kernel[Any]], ...] = (
@@ -27,6 +28,7 @@ KERNELS: tuple[type[Kernel[Any]], ...] = (
     TritonAbsorbed,
     TritonMerge,
     TritonEntryWrite,
+    HopperSparse,
     TritonSparse,
     TritonCompressor,
     TritonIndexer,

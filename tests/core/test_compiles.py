@@ -6,11 +6,13 @@ import pytest
 from hal_drivers.triton_kernels.common.matrix_addresses import unaddressed
 from hal_drivers.triton_kernels.common.program import RELEASE
 from hal_drivers.triton_kernels.delta.hopper.host import GLUON_RELEASES
+from hal_drivers.triton_kernels.sparse.hopper.host import GLUON_RELEASE
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
-KERNELS = """attend_shares attend_tiles combine conv_decode conv_prefill delta_chain delta_decode
-delta_prefill delta_prepare delta_verify gather merge prepare
-prepare_conv scan_decode scan_prefill summarise write"""
+KERNELS = """attend_entries attend_shares attend_tiles combine compress conv_decode conv_prefill
+delta_chain delta_decode delta_prefill delta_prepare delta_verify gather join_splits keep_best merge
+prepare prepare_conv scan_decode scan_prefill score_entries summarise write write_entries
+write_quantised"""
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
@@ -19,6 +21,8 @@ def test_model_sized_kernels_compile_and_fit(python, target):
     expected = set(KERNELS.split())
     if target == "sm_90" and RELEASE in GLUON_RELEASES:
         expected.add("delta_prefill_hopper")
+    if target == "sm_90" and RELEASE == GLUON_RELEASE:
+        expected.add("attend_entries_hopper")
     assert {line.split()[7] for line in lines} == expected
 
 

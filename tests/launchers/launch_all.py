@@ -36,7 +36,7 @@ DENSE = "attention", "mla", "conv", "mamba2", "delta-channel"
 LAYERS = {name: CATALOGUE[name] for name in (*DENSE, "indexer", "sparse-compressed", "compressor")}
 LAYERS["packed"] = Sparse(replace(CATALOGUE["sparse-fp8"].spec, ratio=16))
 WIDE_SPARSE = {"wide-sparse": STAND_INS["sparse-fp8"]}
-ON_HOPPER = {"wide-delta": Delta(hal.GatedDelta(2, 1, 128, 128))}
+ON_HOPPER = {"wide-delta": Delta(hal.GatedDelta(2, 1, 128, 128)), **WIDE_SPARSE}
 LIMITS = hal.Limits(rows=2, tokens=2048, context=4096, drafts=1)
 # (past, new, drafts): rows that are cut into segments, whole rows, decode, and verify.
 STEPS = (
@@ -56,11 +56,11 @@ class Clearing(tails.ClearTails):
 class NoFlashMla:
     """In the library's place, between the kernels that surround it."""
 
-    def prefill(self, q, *_, out, lengths=None):
-        return out, torch.empty(q.shape[:2])
+    def prefill(self, given):
+        return given.out, torch.empty(given.q.shape[:2])
 
-    def decode(self, q, *_, out, schedule):
-        return *self.prefill(q, out=out), schedule
+    def decode(self, given, schedule):
+        return *self.prefill(given), schedule
 
 
 def entry_points():

@@ -40,7 +40,7 @@ def absent(monkeypatch):
 
 
 ON_HOPPER = """flashinfer-context fa3-ragged flashinfer-ragged fa3-prefill flashinfer-prefill
-flashinfer-absorbed fa3-absorbed flashmla-prefill flashmla-decode"""
+flashinfer-absorbed fa3-absorbed flashmla-prefill"""
 ON_BLACKWELL = "trtllm-ragged trtllm-prefill trtllm-decode trtllm-absorbed"
 
 
@@ -52,6 +52,12 @@ def test_only_these_libraries_rank_before_triton(architecture, ahead):
     first = next(at for at, kernel in enumerate(kernels) if kernel.name.startswith("triton"))
     assert [kernel.name for kernel in kernels[:first]] == ahead.split()
     assert set(RANKING) < set(kernels)
+
+
+def test_flashmla_decodes_behind_the_hopper_kernel_and_before_the_portable_one():
+    kernels = chip("sm_90").kernels()
+    found = [k.name for k in kernels if hal.SparseAttention in k.specs and "short" in k.roles]
+    assert found == ["triton-sparse-hopper", "flashmla-decode", "triton-sparse"]
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,25 @@ def test_prefill_unpacks_as_many_rows_as_it_has_room_for(monkeypatch, device_len
         monkeypatch.setattr(
             kernels.FlashMlaPrefill,
             "_attend",
-            lambda *args: (counts.append(len(args[-1])), attend(*args))[1],
+            lambda kernel, given: (counts.append(len(given.q)), attend(kernel, given))[1],
         )
         rig.run(*rows)
     assert counts == ([3, 5, 2, 4] if device_lengths else [8, 2, 4])
+
+
+def test_few_tokens_on_a_long_context_are_not_worth_unpacking_it(monkeypatch):
+    direct, attend = [], kernels.FlashMlaDecode._attend
+    with leading("flashmla") as driver:
+        rig = Rig(driver, BF16, {"layer": Sparse(replace(PACKED, top_k=16))})
+        sequence = rig.imagine(90)
+        monkeypatch.setattr(
+            kernels.FlashMlaDecode,
+            "_attend",
+            lambda kernel, given: (direct.append(len(given.q)), attend(kernel, given))[1],
+        )
+        for new in 6, 30:
+            rig.run(Row(sequence, new))
+    assert direct == [6]
 
 
 def test_the_workspace_is_bounded_whatever_the_rows():

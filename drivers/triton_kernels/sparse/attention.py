@@ -34,7 +34,8 @@ from .records import Packing
 
 MOST_SCANNED = 2048  # indices at a time
 MOST_RESIDENT = 4  # programs to a processor that splits are made for
-JOINED_VALUES = 2048  # by one program
+JOINED_VALUES = 8192  # that a program of `join_splits` loads at a time
+FEW_SPLITS, MANY_SPLITS = 4, 16  # that those are of
 
 
 class Plan(NamedTuple):
@@ -98,7 +99,7 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
             values=_columns(spec.out_dim),
             shared_kv=spec.shared_kv,
             quantised=record is not None,
-            record=record and Packing.of(record),
+            record=None if record is None else Packing.of(record),
             scale=spec.softmax_scale,
             sinks=spec.sinks,
             tiles=cdiv(group, found.pairs),
@@ -107,7 +108,9 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         )
         self._by_split = spec.kv_heads * self.sizes.tiles
         self._blocks = cdiv(most_reads(setup), found.keys)
-        self._most_resident = 1 if found.pairs * spec.out_dim > 2**13 else MOST_RESIDENT
+        self._most_resident = (
+            1 if found.pairs * spec.out_dim > tiles.SMALL_RESULT else MOST_RESIDENT
+        )
         pieces = min(
             tiles.MOST_WAVES * self._most_resident * self.machine.processors // self._by_split,
             min(tiles.MOST_SPLITS, self._blocks) * setup.limits.tokens,
@@ -133,14 +136,14 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
             "rows": ROWS,
         }
         self._attend = self.compile(kernel, sizes, **types)
-        heads = max(1, JOINED_VALUES // sizes.values.block)
-        joining = replace(
-            self.sizes, pairs=heads, tiles=0, keys=0, warps=4, stages=1, follows=sizes.chained
-        )
-        self._join, self._joiners = (
-            self.compile(join_splits, joining, **types),
-            cdiv(spec.heads, heads),
-        )
+        self._joins = []
+        for at_once in FEW_SPLITS, MANY_SPLITS:
+            heads = max(1, JOINED_VALUES // (at_once * sizes.values.block))
+            tile = tiles.Tiles(pairs=heads, keys=at_once, warps=4, stages=1)
+            joining = replace(self.sizes, **tile._asdict(), follows=sizes.chained)
+            self._joins.append(
+                (self.compile(join_splits, joining, **types), cdiv(spec.heads, heads))
+            )
         resident = min(self._most_resident, self._attend.resident(self.machine))
         self._at_once = resident * self.machine.processors
         self._bound = by_cache(caches, lambda cache: (view(cache["k"]), view(cache[values])))
@@ -160,7 +163,8 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         outputs = view(call.out), lse, partial, table, splits
         self._attend(tokens * splits * self._by_split, *inputs, *outputs)
         if splits > 1:
-            self._join(tokens * self._joiners, *outputs)
+            join, by_token = self._joins[splits > FEW_SPLITS]
+            join(tokens * by_token, *outputs)
 
 
 def _tiles(setup: Setup[hal.SparseAttention]) -> tiles.Tiles | None:

@@ -30,8 +30,6 @@ from ..common.language import (
 from .language import Reader, cells_of, entries_at, find_token, reads_of
 from .records import Packing, load_bytes, load_narrow
 
-JOINED = tl.constexpr(4)  # splits at a time
-
 
 @dataclass(frozen=True)
 class Constants(Reader):
@@ -50,6 +48,7 @@ class Constants(Reader):
     keys: int
     warps: int
     stages: int
+    registers: int | None
     chained: bool  # `join_splits` is launched while the kernel before it still runs
     follows: bool = False  # this is that `join_splits`
 
@@ -211,7 +210,7 @@ def attend_entries(
 def join_splits(
     out: Args, lse: Args, partial: Args, rows: Args, splits: tl.tensor, S: tl.constexpr
 ) -> None:
-    """A program owns `pairs` heads of one token."""
+    """A program owns `pairs` heads of one token, and loads `keys` splits at a time."""
     by_token: tl.constexpr = (S.heads + S.pairs - 1) // S.pairs
     number = tl.program_id(0) // by_token
     token = find_token(rows, number)
@@ -224,8 +223,8 @@ def join_splits(
     top = tl.full([S.pairs, 1], float("-inf"), tl.float32)
     total = tl.zeros([S.pairs, 1], tl.float32)
     result = tl.zeros([S.pairs, S.values.block], tl.float32)
-    for low in steps(0, splits, JOINED):
-        for i in tl.static_range(JOINED):
+    for low in steps(0, splits, S.keys):
+        for i in tl.static_range(S.keys):
             cell, held = (number * splits + low + i) * S.heads + head, when(low + i < splits, live)
             own = tl.load(partial.log_totals + cell, held, float("-inf"))
             source = partial.results + cell * S.values.count + column

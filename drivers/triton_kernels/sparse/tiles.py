@@ -22,12 +22,14 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # ptxas would else stop at 128, and spill
 
 
 # Heads, keys, warps, and blocks of keys that are loaded ahead. The first that fits is taken.
 LARGE = [(64, 64, 4, 2), (64, 64, 8, 1), (32, 64, 8, 1), (32, 32, 8, 1)]
 SMALL = [(32, 32, 4, 1), (16, 32, 4, 0), (16, 16, 8, 0)]
 ACCUMULATOR_REGISTERS = 128
+SMALL_RESULT = 8192  # values; with more, a program has a processor to itself
 LOADED_BY_A_THREAD = 160  # elements of a block; beyond that their addresses spill
 MOST_UNROLLED = 1024  # a thread's multiplications for a block's scores, which take long to compile
 
@@ -39,7 +41,7 @@ START_COST, JOIN_COST = 3, 2  # in the time of one block of keys
 def tiles_for(machine: Machine, shape: Shape) -> Tiles | None:
     has_matrix_unit = shape.itemsize < 4
     loaded = shape.key_dim + shape.value_dim * (not shape.shared_kv)
-    for entry in LARGE + SMALL if has_matrix_unit else SMALL:
+    for entry in LARGE + SMALL if has_matrix_unit and shape.group > 16 else SMALL:
         pairs, keys, warps, ahead = entry
         pairs = min(pairs, padded(shape.group))
         if machine.nvidia:
@@ -59,7 +61,8 @@ def tiles_for(machine: Machine, shape: Shape) -> Tiles | None:
             and (keys * loaded <= LOADED_BY_A_THREAD * threads or entry in SMALL)
             and (unrolled <= MOST_UNROLLED or entry == SMALL[-1])
         ):
-            return Tiles(pairs, keys, warps, stages)
+            large = pairs * shape.value_dim > SMALL_RESULT
+            return Tiles(pairs, keys, warps, stages, 255 if large else None)
     return None
 
 

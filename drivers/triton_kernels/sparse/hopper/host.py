@@ -59,6 +59,6 @@ class HopperSparse(SplitAttention):
             **vars(self.sizes),
             has_tail=self.spec.head_dim > VALUE_DIM,
             entry_bytes=part.shape[-1] * part.dtype.itemsize,
-            **TUNING,
+            **{"prefetch": 128 * self.sizes.quantised} | TUNING,
         )
         self.compile_with(attend_entries_hopper, sizes, caches)
