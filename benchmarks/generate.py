@@ -30,6 +30,8 @@ import hal.engines
 from .serving.setups import MODELS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIDES = ("hal", "plain")
+WORST_ERROR_RATIO = 1.5  # of hal's to plain `generate`'s, where rounding to bfloat16 sets both
 # With these, transformers runs compiled convolutions and recurrences in place of plain torch.
 KERNEL_PACKAGES = ("causal_conv1d", "mamba_ssm", "fla")
 # For --tiny, which tries this script without a GPU.
@@ -115,59 +117,96 @@ def baseline_kernels(model: Any) -> str:
     return f"{attention} attention, no Hub kernels, no torch.compile; {', '.join(found)}"
 
 
+class InFloat32(torch.overrides.TorchFunctionMode):
+    """Widens each weight as it is used, so a model needs no second copy."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        def widen(value: Any) -> Any:
+            narrow = isinstance(value, Tensor) and value.dtype == torch.bfloat16
+            return value.float() if narrow else value
+
+        named = {name: widen(value) for name, value in (kwargs or {}).items()}
+        return function(*map(widen, args), **named)
+
+
 def error(model: Any, inputs: dict[str, Tensor], output: Any) -> float:
-    """The root mean square error of log-probabilities, against an uncached forward of each of the
-    first and the last row alone, on the tokens that were generated."""
+    """The root mean square error of log-probabilities, against an uncached float32 forward of each
+    of the first and the last row alone, on the tokens that were generated."""
     differences = []
     for row in sorted({0, len(output.sequences) - 1}):
         logprobs = torch.stack([step[row] for step in output.logits]).log_softmax(-1)
         padding = int((inputs["attention_mask"][row] == 0).sum())
         ids = output.sequences[row, padding:-1][None]
-        with torch.no_grad():
+        with torch.no_grad(), InFloat32():
             logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(logprobs)).logits
-        differences.append(logprobs - logits[0].float().log_softmax(-1))
+        differences.append(logprobs - logits[0].log_softmax(-1))
     return float(torch.cat(differences).square().mean().sqrt())
+
+
+class Comparison:
+    """One workload on one model, with and without hal."""
+
+    def __init__(
+        self, model: Any, workload: Workload, *, driver: hal.Driver, clock: Callable[[], float]
+    ) -> None:
+        self._model, self._workload, self._clock = model, workload, clock
+        self._inputs = workload.inputs(model.config.vocab_size, driver.device)
+        ours = {"custom_generate": hal.engines.generate, "driver": driver}
+        self._arguments: dict[str, dict[str, Any]] = {"hal": ours, "plain": {}}
+        self._found: dict[str, dict[str, Any]] = {side: {"seconds": []} for side in SIDES}
+
+    def check(self, side: str) -> None:
+        """This also warms it up."""
+        seconds, output = self._call(side, output_logits=True, return_dict_in_generate=True)
+        self._found[side].update(first_call=seconds, error=error(self._model, self._inputs, output))
+
+    def time(self, side: str) -> None:
+        seconds, tokens = self._call(side)
+        workload = self._workload
+        assert tokens.shape == (workload.prompts, workload.longest + workload.new)
+        self._found[side]["seconds"].append(seconds)
+
+    def report(self) -> dict[str, Any]:
+        ours, plain = self._found["hal"], self._found["plain"]
+        speed_up = min(plain["seconds"]) / min(ours["seconds"])
+        agrees = ours["error"] <= max(1e-4, WORST_ERROR_RATIO * plain["error"])
+        print(
+            f"  {self._workload}: plain {min(plain['seconds']):.3f} s, "
+            f"hal {min(ours['seconds']):.3f} s, {speed_up:.2f} times as fast; "
+            f"hal's first call {ours['first_call']:.1f} s; error {ours['error']:.1e}, "
+            f"plain's {plain['error']:.1e}{'' if agrees else ': WRONG'}",
+            flush=True,
+        )
+        return {
+            "workload": str(self._workload),
+            "speed_up": speed_up,
+            "agrees": agrees,
+        } | self._found
+
+    def _call(self, side: str, **options: Any) -> tuple[float, Any]:
+        start = self._now()
+        output = self._model.generate(
+            **self._inputs, max_new_tokens=self._workload.new, **self._arguments[side], **options
+        )
+        return self._now() - start, output
+
+    def _now(self) -> float:
+        if not self._inputs["input_ids"].is_cpu:
+            torch.accelerator.synchronize()
+        return self._clock()
 
 
 def compare(
     model: Any, workload: Workload, *, driver: hal.Driver, repeats: int, clock: Callable[[], float]
 ) -> dict[str, Any]:
-    inputs = workload.inputs(model.config.vocab_size, driver.device)
-    sides = {"hal": {"custom_generate": hal.engines.generate, "driver": driver}, "plain": {}}
-
-    def timed(side: str, **options: Any) -> tuple[float, Any]:
-        if driver.device.type != "cpu":
-            torch.accelerator.synchronize()
-        start = clock()
-        output = model.generate(**inputs, max_new_tokens=workload.new, **sides[side], **options)
-        if driver.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return clock() - start, output
-
-    result: dict[str, Any] = {"workload": str(workload)}
-    for side in sides:  # This also warms it up.
-        seconds, output = timed(side, output_logits=True, return_dict_in_generate=True)
-        result[side] = {"first_call": seconds, "error": error(model, inputs, output), "seconds": []}
-        del output  # its logits may take gigabytes
-    for _ in range(repeats):
-        for side in sides:
-            seconds, tokens = timed(side)
-            assert tokens.shape == (workload.prompts, workload.longest + workload.new)
-            result[side]["seconds"].append(seconds)
-    plain, ours = (min(result[side]["seconds"]) for side in ("plain", "hal"))
-    result["speed_up"] = plain / ours
-    # The uncached forward rounds too, so the yardstick is how far plain `generate` is from it.
-    result["agrees"] = result["hal"]["error"] <= max(
-        1e-4, 3 * result["plain"]["error"], torch.finfo(model.dtype).eps
-    )
-    print(
-        f"  {workload}: plain {plain:.3f} s, hal {ours:.3f} s, {plain / ours:.2f} times as fast; "
-        f"hal's first call {result['hal']['first_call']:.1f} s; "
-        f"error {result['hal']['error']:.1e}, "
-        f"plain's {result['plain']['error']:.1e}{'' if result['agrees'] else ': WRONG'}",
-        flush=True,
-    )
-    return result
+    comparison = Comparison(model, workload, driver=driver, clock=clock)
+    for side in SIDES:
+        comparison.check(side)
+    for side in SIDES * repeats:
+        comparison.time(side)
+    return comparison.report()
 
 
 def main() -> int:
