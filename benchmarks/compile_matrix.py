@@ -92,7 +92,7 @@ def grid(machine: Machine) -> Iterator[Case]:
             yield replace(V32, heads=heads, cache_dtype=stored), dtype, 0
     yield hal.Compressor(512, 128), BF16, 0
     for dtype in BF16, torch.float32:
-        yield hal.CausalConv(10240, 9), dtype, 3
+        yield hal.CausalConv(10240, 10), dtype, 3
     yield hal.Mamba2(2, 128, 128, 1, state_dtype=BF16), BF16, 3  # whole, not in planes
     yield hal.LinearAttention(1, 128, 128, state_dtype=BF16), BF16, 3
     dtypes = BF16, torch.float16, torch.float32

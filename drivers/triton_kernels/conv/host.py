@@ -37,7 +37,7 @@ from .kernel import (
     prepare_conv,
 )
 
-WIDEST = 9  # each tap holds a tile of weights and one of inputs in registers
+WIDEST = 10  # each tap holds a tile of weights and one of inputs in registers
 
 
 class TritonConv(TritonKernel[hal.CausalConv]):
