@@ -6,6 +6,7 @@ from ...machine import Machine
 from ..common.program import padded
 
 MOST_PAIRS = 256  # of a token and a head, in one product
+MOST_TOKENS = 16  # in one product; the scores of more spill
 MOST_TOP_K = 8192  # twice as many candidates lie in registers
 THREE_PROGRAMS = 168  # registers, so that one multiplies while the others add up
 
@@ -40,7 +41,7 @@ def scores(
 ) -> ScoreTiles | None:
     """`itemsize` is that of the products' operands, and `most_tokens` bounds a row's."""
     for entries, pairs, products, ahead in (SCORES if itemsize < 4 else []) + SCORES_SMALL:
-        pairs = max(min(pairs, padded(most_tokens * head_block)), head_block)
+        pairs = max(min(pairs, padded(min(most_tokens, MOST_TOKENS) * head_block)), head_block)
         tokens = pairs // head_block
         products = min(products, -(-most_tokens // tokens))
         if machine.nvidia:  # a page's number is loaded as far ahead of its keys as those are
@@ -49,7 +50,7 @@ def scores(
             stages = buffers = min(1 + ahead, 2)
         held = (products * pairs + buffers * entries) * channel_block * itemsize + 8192
         if pairs <= MOST_PAIRS and held <= machine.shared // (2 if products > 1 else 1):
-            registers = THREE_PROGRAMS if products > 1 else 0
+            registers = THREE_PROGRAMS if products > 1 and machine.architecture == "sm_90" else 0
             return ScoreTiles(entries, tokens, products, 4, stages, registers)
     return None
 
