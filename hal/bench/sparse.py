@@ -5,6 +5,7 @@ has it.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
@@ -106,12 +107,19 @@ class SparseInputs:
 
 
 class _OverEntries(Attending):
+    @abstractmethod
+    def call(self, k: Tensor | None = None) -> None: ...
+
     def _open_entries(self, spec: EntrySpec, k: Tensor) -> None:
         """Write every row's keys to shuffled pages. No public call writes entries alone."""
-        for locations, keys in zip(self._open(spec), k.split(self.workload.keys), strict=True):
-            context = self.runtime._context
+        rows = zip(self._open(spec), k.split(self.workload.keys), strict=True)
+        context = self.runtime._context
+        cache, kernel = (
+            context.layers[LAYER].cache,
+            context.layer_sets[LAYER].choice.kernels["write"],
+        )
+        for locations, keys in rows:
             write = Write({"k": keys}, {"k": None}, locations.int(), dense=True)
-            cache, kernel = context.layers[LAYER].cache, context.layer_sets[LAYER].write
             kernel.run(None, write, cache, self.runtime.workspace)
         self.whole = partial(self.call, self._new_tokens(k))
 

@@ -17,10 +17,10 @@ from triton.language.extra.cuda import gdc_wait
 from ..common.language import INTERPRETED, NEW, PACKED, PAST, START, Args, entry_of, inline, steps
 
 SCANNED = tl.constexpr(256)  # rows at a time
-WORD = tl.constexpr(32)  # entries whose marks share an integer
+BYTE, WORD = tl.constexpr(8), tl.constexpr(32)  # entries whose marks share one
 RUN = tl.constexpr(4)  # neighbours that are one load
 LEAST_RANK = tl.constexpr(8)  # of the floor in the sample; a lesser one says too little
-GUESSES = tl.constexpr(12)
+GUESSES = tl.constexpr(16)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 NAN_RANK, NO_RANK = tl.constexpr(0x7F800001), tl.constexpr(-0x7FFFFFFF)
 
@@ -69,6 +69,12 @@ def _logarithm(count: tl.tensor) -> tl.tensor:
 
 
 @inline
+def _distance(count: tl.tensor, aim: tl.tensor) -> tl.tensor:
+    """Of its logarithm from that one. It is never 0."""
+    return (tl.abs(_logarithm(count) - aim) + 1).to(tl.float32)
+
+
+@inline
 def _range(ranks: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The least range that has all the ranks of this one, which has some."""
     least = tl.min(tl.where(ranks >= low, ranks, NAN_RANK))
@@ -80,51 +86,64 @@ def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor
     """A rank that at least `wanted` of the `count` reach. Either at most `spare` more reach it, or
     fewer than `wanted` pass it.
 
-    High scores thin out about exponentially, so the first steps interpolate the logarithm of how
-    many reach each end. Later ones halve the range, which bounds their number.
+    High scores thin out about exponentially, so the first steps are regula falsi on the logarithm
+    of how many reach each end. The end that stays has its weight cut, as in the Pegasus method, or
+    it would hold the other back. Later steps halve the range, which bounds their number.
     """
     low, high = _range(ranks, NO_RANK + 1, NAN_RANK + 1)
-    step = tl.zeros([], tl.int32)
-    at_low, at_high, aim = _logarithm(count), _logarithm(step), _logarithm(wanted + spare // 2)
+    step, at_low, at_high = tl.zeros([], tl.int32), tl.cast(count, tl.int32), tl.zeros([], tl.int32)
+    aim = _logarithm(wanted + spare // 2)
+    over, under = _distance(at_low, aim), _distance(at_high, aim)
     while low + 1 < high:
-        share = (at_low - aim).to(tl.float32) / (at_low - at_high).to(tl.float32)
-        guess = _ranks(_score(low) + (_score(high) - _score(low)) * share)
+        guess = _ranks(_score(low) + (_score(high) - _score(low)) * (over / (over + under)))
         halfway = (low >> 1) + (high >> 1) + (low & high & 1)
         middle = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, halfway)
         reached = tl.sum((ranks >= middle).to(tl.int32))
-        enough, at_middle = reached >= wanted, _logarithm(reached)
+        enough, miss = reached >= wanted, _distance(reached, aim)
         low, high = tl.where(enough, middle, low), tl.where(reached > wanted + spare, high, middle)
-        if ((at_middle == at_low) | (at_middle == at_high)) & (low < high):  # as among ties
+        if ((reached == at_low) | (reached == at_high)) & (low < high):  # as among ties
             low, high = _range(ranks, low, high)
-        at_low, at_high = tl.where(enough, at_middle, at_low), tl.where(enough, at_high, at_middle)
+        at_low, at_high = tl.where(enough, reached, at_low), tl.where(enough, at_high, reached)
+        rest = over * under / (tl.where(enough, over, under) + miss)
+        over, under = tl.where(enough, miss, rest), tl.where(enough, rest, miss)
         step += 1
     return low
 
 
 @inline
-def _floor(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """About the `wanted`-th highest in an evenly spread sample."""
+def _sample(scores: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Runs of scores that are evenly spread."""
     runs: tl.constexpr = S.sample // RUN
     first = (tl.arange(0, runs).to(tl.int64) * (visible // RUN) // runs).to(tl.int32) * RUN
-    ranks = _ranks(tl.load(scores + first[:, None] + tl.arange(0, RUN)[None, :]))
-    count = tl.full([], S.sample, tl.int32)
-    return _score(_cut(ranks, count, wanted, wanted // 8))
+    return tl.load(scores + first[:, None] + tl.arange(0, RUN)[None, :])
+
+
+@inline
+def _block(scores: tl.tensor, first: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> Args:
+    """The scores of some bytes of marks, in two halves, so that a thread makes whole bytes. Past
+    the last byte they repeat it."""
+    byte = tl.minimum(first + tl.arange(0, S.marked * S.threads), (visible - 1) // BYTE)
+    source = scores + byte[:, None] * BYTE + tl.arange(0, RUN)[None, :]
+    return tl.load(source), tl.load(source + RUN)
 
 
 @inline
 def _mark(
-    scores: tl.tensor, marks: tl.tensor, visible: tl.tensor, floor: tl.tensor, S: tl.constexpr
-) -> None:
-    """Set a bit for each score that is not below the floor. A thread makes whole bytes of them,
-    from two loads each. The bits after the last entry's are arbitrary."""
-    bit, size = tl.arange(0, RUN)[None, :], tl.cdiv(visible, 2 * RUN)
+    scores: tl.tensor, block: Args, marks: tl.tensor, visible: tl.tensor, floor: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Set a bit for each score that is not below the floor. Those after the last are arbitrary.
+
+    `block` is the first. Each is loaded a turn ahead, or the assembler would wait for every load.
+    """
+    bit, size = tl.arange(0, RUN)[None, :], tl.cdiv(visible, BYTE)
+    lower, upper = block
     for first in steps(0, size, S.marked * S.threads):
-        byte = tl.max_contiguous(first + tl.arange(0, S.marked * S.threads), 1)
-        source = scores + tl.minimum(byte, size - 1)[:, None] * (2 * RUN) + bit
-        lower = tl.where(tl.load(source) < floor, 0, 1 << bit)
-        upper = tl.where(tl.load(source + RUN) < floor, 0, 1 << (bit + RUN))
-        bits = tl.sum(lower | upper, 1).to(tl.uint8)
-        tl.store(marks.to(tl.pointer_type(tl.uint8)) + byte, bits, byte < size)
+        bits = tl.where(lower < floor, 0, 1 << bit) | tl.where(upper < floor, 0, 1 << (bit + RUN))
+        byte = tl.max_contiguous(first + tl.arange(0, S.marked * S.threads), 1)  # stay unpacked
+        target = marks.to(tl.pointer_type(tl.uint8)) + byte
+        tl.store(target, tl.sum(bits, 1).to(tl.uint8), byte < size)
+        lower, upper = _block(scores, first + S.marked * S.threads, visible, S)
 
 
 @inline
@@ -176,10 +195,10 @@ def _find_candidates(
     wanted = tl.maximum(aim * S.sample // visible, LEAST_RANK)
     count = tl.zeros([], tl.int32)
     while count < S.top_k:
-        floor = tl.full([], float("-inf"), tl.float32)
-        if wanted < S.sample:
-            floor = _floor(scores, visible, wanted, S)
-        _mark(scores, marks, visible, floor, S)
+        sample, block = _sample(scores, visible, S), _block(scores, 0, visible, S)
+        cut = _cut(_ranks(sample), S.sample, tl.minimum(wanted, S.sample), wanted // 8)
+        floor = tl.where(wanted < S.sample, _score(cut), float("-inf"))
+        _mark(scores, block, marks, visible, floor, S)
         tl.debug_barrier()
         count = _list(marks, visible, 0, S.room, cells, S)
         wanted *= 2
@@ -192,8 +211,11 @@ def _keep_best(
 ) -> None:
     """Of the entries in `count` cells, which ascend. `target` may be those cells."""
     cell = _by_thread(S.room // S.threads, S)
-    entries = tl.load(cells + cell)
-    ranks = tl.where(cell < count, _ranks(tl.load(scores + entries, cell < count)), NO_RANK)
+    entries = tl.load(
+        cells + cell, tl.arange(0, S.threads)[:, None] * (S.room // S.threads) < count
+    )
+    found = tl.load(scores + tl.where(cell < count, entries, 0))  # masked, they would wait in turn
+    ranks = tl.where(cell < count, _ranks(found), NO_RANK)
     cut = _cut(ranks, count, tl.full([], S.top_k, tl.int32), 0)
     # Two counts in one integer: of those above the cut, and of those that are tied with it.
     before, total = _sums_before(tl.where(ranks > cut, 1, tl.where(ranks == cut, 1 << 16, 0)))

@@ -32,7 +32,7 @@ from .scores import Keys, Strided, Wave
 
 MOST_WORKSPACE = 1 << 29  # bytes
 ROUNDED_TO = 256  # entries: a token's scores end with a whole block
-CUTS = 8  # for each program that the device can hold, where there are many tiles
+CUTS = 4  # for each program that the device can hold, where there are many tiles
 
 
 class Scorer(NamedTuple):
@@ -96,7 +96,7 @@ def _width(spec: hal.Indexer, context: int) -> int:
 
 def _token_bytes(width: int, room: int) -> int:
     """Its scores, their marks and its candidates."""
-    return 4 * (width + width // best.WORD.value + room)
+    return 4 * (width + width // int(best.WORD.value) + room)
 
 
 class TritonIndexer(TritonKernel[hal.Indexer]):

@@ -156,6 +156,15 @@ def _queries(
 
 
 @inline
+def _operands(q: Args, weights: Args, piece: Args, fp8: tl.constexpr, S: tl.constexpr) -> Args:
+    """The same for each product of the tile."""
+    found: Args = (_queries(q, weights, piece, 0, fp8, S),)
+    for i in tl.static_range(1, S.products):
+        found += (_queries(q, weights, piece, i * S.tokens, fp8, S),)
+    return found
+
+
+@inline
 def _weighted(products: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """[entries, pairs] -> [entries, tokens]"""
     terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
@@ -175,9 +184,7 @@ def score_entries(
     piece = own_piece(rows, wave, cuts, S)
     if (piece.tokens <= 0) | (piece.low >= piece.high):
         return
-    operands = ()
-    for i in tl.static_range(S.products):
-        operands += (_queries(q, weights, piece, i * S.tokens, k.base.dtype.element_ty, S),)
+    operands = _operands(q, weights, piece, k.base.dtype.element_ty, S)
     table = rows.base + tl.load(piece.entry + KEYS)
     place = tl.load(piece.entry + PACKED) + piece.token - wave.first  # of the tile, in the wave
     channel, token = tl.arange(0, S.channel_block)[None, :], tl.arange(0, S.tokens)[None, :]

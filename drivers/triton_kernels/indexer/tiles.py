@@ -27,7 +27,7 @@ class BestTiles(NamedTuple):
     listed: int
     threads: int
     warps: int
-    registers: int = 0
+    registers: int
 
 
 # Entries, the most pairs of a product, products, and blocks of keys that are loaded ahead. The
@@ -59,4 +59,5 @@ def best(machine: Machine, top_k: int, few_tokens: bool) -> BestTiles:
     """Where tokens are too few to fill the device, each gets more threads."""
     room, lanes = 2 * padded(top_k, 128), 32 if machine.nvidia else 64
     threads = min(max(room // (8 if few_tokens else 16), 256), 1024)
-    return BestTiles(room, min(room, 4096), 4, 4, threads, threads // lanes)
+    registers = min(128, 2**16 // threads)
+    return BestTiles(room, min(room, 4096), 4, 4, threads, threads // lanes, registers)

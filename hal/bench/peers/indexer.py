@@ -46,7 +46,7 @@ def _paged(x: Tensor, w: Workload, pages: Pages) -> Tensor:
     """The bytes of each page's entries."""
     rows = [row.view(torch.uint8).view(len(row), -1) for row in x.split(w.keys)]
     whole = [torch.nn.functional.pad(row, (0, 0, 0, -len(row) % pages.size)) for row in rows]
-    paged = rows[0].new_zeros(pages.count, pages.size * rows[0].shape[1])
+    paged: Tensor = rows[0].new_zeros(pages.count, pages.size * rows[0].shape[1])
     paged[pages.flat] = torch.cat(whole).view(len(pages.flat), -1)
     return paged
 
