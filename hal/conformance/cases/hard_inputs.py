@@ -8,7 +8,7 @@ from torch import Tensor
 
 import hal
 from hal.conformance.case import case, each
-from hal.conformance.harness import Rig, Row, Tokens
+from hal.conformance.harness import Rig, Row, Tokens, assert_close
 from hal.conformance.harness.layers import Delta
 from hal.conformance.trial import Trial
 
@@ -63,20 +63,22 @@ def a_delta_rule_that_never_decays(trial: Trial, name: str, keys: str, beta: flo
 @each("drafts", [0, 31])
 def one_key_through_many_short_steps(trial: Trial, per_channel: bool, drafts: int) -> None:
     """Every token rounds the key's length alike, so at β = 2 that error grows with the steps."""
-    layers = {"delta": Delta(hal.GatedDelta(1, 1, 32, 16, per_channel=per_channel))}
-    limits = hal.Limits(rows=1, tokens=32, context=1024, drafts=drafts)
-    rig = trial.open(layers=layers, limits=limits, num_slots=1, home=trial.driver.device)
-    key = _drawn(rig, "delta", 0)["k"][0]
+    layer, new = Delta(hal.GatedDelta(1, 1, 32, 16, per_channel=per_channel)), drafts + 1
+    length = 12 * new if trial.driver.emulated else 512
+    limits = hal.Limits(rows=1, tokens=new, context=length, drafts=drafts)
+    rig = trial.open(layers={"delta": layer}, limits=limits, num_slots=1)
+    drawn = layer.tokens(torch.Generator().manual_seed(0), length)
+    drawn["k"] = _keys(drawn["k"], "equal")
+    drawn["g"].zero_()
+    drawn["beta"].fill_(2.0)
+    tokens = {key: x.to(trial.dtype) for key, x in drawn.items()}
 
-    def edit(row: Row, tokens: dict[str, Tokens]) -> None:
-        tokens["delta"]["k"].copy_(key)
-        tokens["delta"]["g"].zero_()
-        tokens["delta"]["beta"].fill_(2.0)
-
-    sequence = rig.sequence()
-    for _ in range(12 if trial.driver.emulated else limits.context // (drafts + 1)):
-        rig.run(Row(sequence, drafts + 1, drafts), edit=edit)
-    rig.export(sequence)
+    outputs = []  # checked once, since `rig.run` would replay the whole history at every step
+    for past in range(0, length, new):
+        step = rig.plan(hal.Batch([past], [new], slots=[0], drafts=[drafts]))
+        inputs = {key: x[past : past + new].to(rig.device) for key, x in tokens.items()}
+        outputs.append(step.gated_delta("delta", **inputs))
+    assert_close(torch.cat(outputs), layer.spec.reference(**tokens)[0], trial.dtype)
 
 
 @case()
