@@ -1,10 +1,15 @@
 """These tests need `--driver ascend`, except those of a machine without torch_npu."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
 from hal.conformance.harness import Rig
 from hal.conformance.harness.catalogue import CATALOGUE, MODEL_SIZED
+
+sys.path.append(str(Path(__file__).parents[1] / "engine"))  # for tiny_models
 
 
 def pytest_ignore_collect(collection_path, config):

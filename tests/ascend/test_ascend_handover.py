@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import tiny_models
 import torch
-from engine import tiny_models
 
 import hal
 from hal.cache.envelope import sealed
