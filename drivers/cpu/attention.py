@@ -4,6 +4,7 @@ A group's keys are copied a page at a time, which is three times as quick as a t
 cells of those pages that are not the row's own may hold anything, so they are cleared in the copy.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ..torch_kernels.pages import restored
 from ..torch_kernels.precision import without_autocast
 
 KEPT_MASK = 1 << 18  # entries of a group's masks up to which the plan holds them for all layers
+CACHED_BYTES = 1 << 19  # of a copy, for each thread, that stay in the processor's cache
 
 
 class Block(NamedTuple):
@@ -78,12 +80,20 @@ class CpuAttention(Kernel[hal.Attention]):
         so the views are made here."""
         first, _ = visible_keys(self.spec, rows, np.arange(len(rows.new)), 0)
         keys = rows.past + rows.new - first
-        groups = [self._group(rows, which[:, None]) for which in similar_rows(rows.new, keys)]
+        groups = [self._group(rows, which[:, None]) for which in self._together(rows.new, keys)]
         spec, pages = self.spec, max((len(group.pages) for group in groups), default=0)
         shape = (pages, self.setup.page_size, spec.kv_heads, spec.head_dim)
         with torch.inference_mode(False):  # `run` may be called in either mode
             k, v = (torch.empty(shape, dtype=torch.float32, device="cpu") for _ in "kv")
             return [(group, _copy_in(k, group), _copy_in(v, group)) for group in groups]
+
+    def _together(self, new: Array, keys: Array) -> Iterator[Array]:
+        """The rows of each group. Decode reads each key once, so its time is that of the copy."""
+        key_and_value = 2 * self.spec.kv_heads * self.spec.head_dim * torch.float32.itemsize
+        room = CACHED_BYTES * torch.get_num_threads() // key_and_value
+        for which in similar_rows(new, keys):
+            size = max(1, room // keys[which].max()) if new[which].max() == 1 else len(which)
+            yield from (which[at : at + size] for at in range(0, len(which), size))
 
     def _group(self, rows: Rows, which: Array) -> Group:
         size, new = self.setup.page_size, rows.new[which]
