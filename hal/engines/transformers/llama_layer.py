@@ -74,7 +74,7 @@ class _Norm:
             return rms_norm(x, [self._size], weight, self._epsilon)
         if x.ndim == 1 and (variance := x.dot(x).item() / self._size + self._epsilon):
             return torch.addcmul(self._zero, x, weight, value=1 / math.sqrt(variance))
-        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
+        squares: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_()
         return (x * squares.div_(self._size).add_(self._epsilon).rsqrt_()).mul_(weight)
 
 
