@@ -52,6 +52,7 @@ CHANGES = {
     "mamba2": {"n_groups": 1},
     "granitemoehybrid": {"mamba_n_groups": 1, "head_dim": 8},  # vLLM derives the head's size
     "nemotron_h": _NEMOTRON,
+    "nemotron_h-one-key-head": _NEMOTRON | {"num_key_value_heads": 1},  # which two ranks share
     "nemotron_h-wide": _NEMOTRON | {"ssm_state_size": 64},  # so that a block has 256 tokens
     "falcon_h1": {},
     "qwen3_next": {},

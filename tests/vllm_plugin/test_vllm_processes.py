@@ -15,8 +15,15 @@ from urllib.request import ProxyHandler, build_opener
 import openai
 import psutil
 import pytest
+import torch
 from engines import NGRAM, TOLERANCE, difference, started
 from tiny_models import random_prompts
+
+SHARDED = {
+    "tensor_parallel_size": 2,
+    "decode_context_parallel_size": 2,
+    "enable_prefix_caching": True,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +58,45 @@ def test_a_hybrid_with_pipeline_parallelism(checkpoint):
         prompts = random_prompts(5, 200, 1, 33)
         engine.check(prompts, 12)
         assert engine.check(prompts[1:2], 9)[0].num_cached_tokens
+
+
+def tokens_stored_by_each_rank(engine, prompt):
+    """Of one prompt, in the first paged layer of caches that held only NaN."""
+
+    def poison(worker):
+        for cache in worker.model_runner.kv_caches:
+            torch.empty(0, dtype=torch.uint8).set_(cache.untyped_storage()).fill_(255)
+
+    def count(worker):
+        cache = next(iter(worker.model_runner.model_state.runtime.caches.values()))
+        return int(cache["latent"].isfinite().all(-1).sum())
+
+    engine.llm.collective_rpc(poison)
+    engine.check([prompt], 1)
+    return engine.llm.collective_rpc(count)
+
+
+def test_mla_with_decode_context_parallelism(checkpoint):
+    """The model drafts for itself, so a fault in the drafter's shards would cost drafts."""
+    model = checkpoint("deepseek_v2")
+    drafting = {"method": "draft_model", "model": str(model), "num_speculative_tokens": 2}
+    options = {"speculative_config": drafting, "cp_kv_cache_interleave_size": 4}
+    with started(model, block_size=16, **SHARDED, **options) as engine:
+        assert_listens_only_on_loopback()
+        prompts = random_prompts(51, 1)  # rank 1 holds nothing of the second at first
+        assert tokens_stored_by_each_rank(engine, prompts[0]) == [27, 24]
+        assert engine.check(prompts, 7)[0].num_cached_tokens == 32
+        drafted = engine.metric("spec_decode_num_draft_tokens")
+        assert engine.metric("spec_decode_num_accepted_tokens") == drafted >= 8
+
+
+def test_a_hybrid_with_decode_context_parallelism(checkpoint):
+    options = {"speculative_config": NGRAM, "dcp_comm_backend": "a2a"}
+    with started(checkpoint("nemotron_h-one-key-head"), **SHARDED, **options) as engine:
+        prompts = random_prompts(5, 135, 1)
+        engine.check(prompts, 16)
+        assert engine.check(prompts[1:2], 5)[0].num_cached_tokens
+        engine.assert_drafts_were_accepted_and_rejected()
 
 
 def fetch(url):

@@ -121,11 +121,7 @@ def assert_refused(model, reason, **options):
         ("deepseek_v3", {"kv_cache_dtype": "fp8"}, "an fp8 cache for MLA"),
         ("deepseek_v3", {"enable_lora": True}, "LoRA with MLA"),
         ("bailing", {"dtype": "float16"}, "lightning attention in float16"),
-        (
-            "deepseek_v3",
-            {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
-            "context parallelism",
-        ),
+        ("deepseek_v3", {"prefill_context_parallel_size": 2}, "prefill context parallelism"),
         (
             "mamba2",
             {

@@ -1,17 +1,21 @@
 """Attention and MLA, as implementations behind vLLM's own layers."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl, MLAAttentionImpl
 
 import hal
 from hal.engines.vllm.backend import Backend, Planned
 from hal.engines.vllm.overrides import extends_vllm
+from hal.engines.vllm.ranks import Ranks, not_sharded
 from hal.engines.vllm.refusals import refusal
 
 
@@ -48,9 +52,10 @@ class PagedImpl(AttentionImpl):
         if kv_cache_dtype.startswith("fp8"):
             wide = kv_cache_dtype == "fp8_e5m2"
             self.fp8 = torch.float8_e5m2 if wide else current_platform.fp8_dtype()
+        self.ranks: Ranks | None = None  # if its cache is sharded
 
     def spec(self, layer: Any) -> hal.Spec:
-        return hal.Attention(
+        spec = hal.Attention(
             heads=self.num_heads,
             kv_heads=self.num_kv_heads,
             head_dim=self.head_size,
@@ -63,6 +68,12 @@ class PagedImpl(AttentionImpl):
             chunk=getattr(layer, "attention_chunk_size", None),
             bidirectional=self._has_images and layer.use_mm_prefix,
         )
+        if (ranks := self.ranks) is None:
+            return spec
+        if spec.window or spec.chunk or spec.sinks:
+            raise not_sharded(f"layer {layer.layer_name!r}, which has a window, a chunk or sinks")
+        ranks.require_one_key_head(layer)
+        return replace(spec, heads=spec.heads * ranks.count, shard=ranks.shard(spec.out_dim))
 
     def parts(self, cache: Tensor) -> dict[str, Tensor]:
         """Views of vLLM's [pages, kv_heads, page_size, head_dim + value_dim]."""
@@ -90,16 +101,18 @@ class PagedImpl(AttentionImpl):
             key = value = None
         elif key is None:
             raise refusal(f"layer {layer.layer_name!r}, whose model writes the cache itself")
-        return attn_metadata.step.attention(
+        attend = partial(
+            attn_metadata.step.attention,
             layer.layer_name,
-            query,
-            key,
-            value,
+            k=key,
+            v=value,
             sinks=self.sinks,
             k_scale=layer._k_scale if self.fp8 else None,
             v_scale=layer._v_scale if self.fp8 else None,
-            out=output,
         )
+        if (ranks := self.ranks) is None:
+            return attend(query, out=output)
+        return ranks.merge(*attend(ranks.gather(query), return_lse=True), output)
 
 
 class LatentLayer:
@@ -130,14 +143,33 @@ class LatentImpl(MLAAttentionImpl):
         self.num_heads, self.head_size, self.scale = num_heads, head_size, scale
         self.latent, self.nope, self.rope = kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim
         self.value, self.kv_b_proj = v_head_dim, kv_b_proj
+        self.ranks: Ranks | None = None  # if its cache is sharded
+        self._all_weights: Tensor | None = None  # of those ranks' heads: [H, nope + Dv, L]
+
+    @override
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """New weights go where the old were, since graphs hold their address."""
+        if self.ranks is None:
+            return
+        sizes = self.latent, self.num_heads, self.nope, self.value
+        own = torch.cat(split_kv_b_proj(self.kv_b_proj, act_dtype, *sizes), -1).permute(1, 2, 0)
+        gathered, old = self.ranks.gather(own.detach(), heads_axis=0), self._all_weights
+        self._all_weights = gathered if old is None else old.copy_(gathered)
 
     def spec(self, layer: Any) -> hal.Spec:
         if not hasattr(layer, "W_UK_T"):
             raise refusal("MLA with AITER's quantised weights (VLLM_ROCM_USE_AITER)")
         self.layer = layer  # vLLM does not pass it to forward_mha
-        return hal.LatentAttention(
+        spec = hal.LatentAttention(
             self.num_heads, self.latent, self.nope, self.rope, self.value, self.scale
         )
+        if (ranks := self.ranks) is None:
+            return spec
+        if getattr(layer, "dcp_q_replicate", False):
+            raise not_sharded("dcp_q_replicate: it gathers the queries")
+        if self._all_weights is None:  # vLLM loaded them before the layer had its ranks
+            self.process_weights_after_loading(layer.act_dtype)
+        return replace(spec, heads=spec.heads * ranks.count, shard=ranks.shard(self.value))
 
     def parts(self, cache: Tensor) -> dict[str, Tensor]:
         """Views of vLLM's [pages, page_size, latent + rope]."""
@@ -165,17 +197,22 @@ class LatentImpl(MLAAttentionImpl):
         self, step: hal.Step, q: Tensor, latent: Tensor, k_rope: Tensor, output: Tensor
     ) -> None:
         """q [T, H, nope + rope], latent [T, L] and k_rope [T, 1, rope] give output [T, H * Dv]."""
-        step.latent_attention(
+        ranks, out = self.ranks, output.unflatten(1, (self.num_heads, self.value))
+        q = q if ranks is None else ranks.gather(q)
+        attend = partial(
+            step.latent_attention,
             self.layer.layer_name,
             q_nope=q[..., : self.nope],
             q_rope=q[..., self.nope :],
             latent=latent,
             k_rope=k_rope[:, 0],
-            w_uk=self.layer.W_UK_T,
-            w_uv=self.layer.W_UV.mT,
-            expand=self._expand,
-            out=output.unflatten(1, (self.num_heads, self.value)),
         )
+        if ranks is None:
+            attend(w_uk=self.layer.W_UK_T, w_uv=self.layer.W_UV.mT, expand=self._expand, out=out)
+            return
+        assert self._all_weights is not None
+        w_uk, w_uv = self._all_weights.split([self.nope, self.value], 1)
+        ranks.merge(*attend(w_uk=w_uk, w_uv=w_uv, return_lse=True), out)
 
     def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         both = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1))

@@ -13,6 +13,11 @@ from hal.engines.vllm.refusals import refusal
 
 @extends_vllm
 class KimiLatent(LatentLayer, MultiHeadLatentAttention):
+    @override
+    def process_weights_after_loading(self) -> None:
+        super().process_weights_after_loading()
+        self.impl.process_weights_after_loading(self.act_dtype)
+
     @eager_break_during_capture
     @override
     def _attention(

@@ -20,6 +20,7 @@ from hal.engines.vllm.backend import Planned
 from hal.engines.vllm.drafter import Drafter, is_standalone
 from hal.engines.vllm.layers import adopt_layers, served_layers
 from hal.engines.vllm.overrides import extends_vllm
+from hal.engines.vllm.ranks import shard_layers
 from hal.engines.vllm.refusals import refusal
 from hal.engines.vllm.runtimes import (
     PADDING,
@@ -46,6 +47,7 @@ class HalModelState(DefaultModelState):
         self._driver = hal.select(device=device)
         adopt_layers(config)
         layers = served_layers(config)
+        shard_layers(config, (x for x in layers.values() if not isinstance(x, StateLayer)))
         self.layers = {name: x for name, x in layers.items() if not x.is_draft_layer}
         self._draft_layers = {name: x for name, x in layers.items() if x.is_draft_layer}
         for layer in self.layers.values():

@@ -22,6 +22,7 @@ _SERVED = {
     "has_sink",
     "has_sliding_window",
     "use_mm_prefix",
+    "use_dcp",
     "use_kv_connector",  # checked with the options
 }
 _INDEXER_KEYS = ("index_topk", "indexer_budget")  # DeepSeek's and GLM's, and Qwen4's
@@ -63,8 +64,8 @@ def _unserved_options(config: Any, worker: str) -> Iterator[str]:
         yield "use_prefill_query_quantization: it does not quantise queries"
     if envs.VLLM_BATCH_INVARIANT:
         yield "VLLM_BATCH_INVARIANT: its rounding depends on the shape of a batch"
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        yield "context parallelism: it needs all of a sequence's keys on one rank"
+    if parallel.prefill_context_parallel_size > 1:
+        yield "prefill context parallelism: every rank runs all of a step's tokens"
     if parallel.use_ubatching:
         yield "micro-batching (enable_dbo or ubatch_size)"
     if connector := _unserved_connector(config):

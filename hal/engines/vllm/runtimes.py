@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import hal
+from hal.engines.vllm.ranks import not_sharded
 from hal.engines.vllm.state import StateLayer
 
 PADDING = hal.Batch([0], [0])  # in the place of vLLM's dummy rows, which own no blocks
@@ -40,7 +41,7 @@ def open_runtime(
         if own := [mixer for name in group.layer_names for mixer in specs.get(name, ())]:
             members[str(index)], sizes[str(index)] = own, group.block_size
     shared = {name: layer.kv_sharing_target_layer_name for name, layer in layers.items()}
-    return driver.open(
+    runtime = driver.open(
         {mixer: spec for own in specs.values() for mixer, spec in own.items()},
         limits,
         dtype=config.model_config.dtype,
@@ -49,6 +50,11 @@ def open_runtime(
         cache_groups=members,
         device_lengths=True,
     )
+    if config.parallel_config.decode_context_parallel_size > 1:
+        for index, own in members.items():
+            if groups[int(index)].dcp_sharded != (runtime.groups[index].shard is not None):
+                raise not_sharded(f"layer {own[0]!r}, whose blocks vLLM shards in another way")
+    return runtime
 
 
 def _specs(name: str, layer: Any) -> dict[str, hal.Spec]:

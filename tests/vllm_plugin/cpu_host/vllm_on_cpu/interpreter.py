@@ -19,3 +19,5 @@ def install():
         return splat(kind, scalar)
 
     builder.create_splat = broadcast
+    # vLLM counts these to launch a compiled kernel again, and the interpreter returns none.
+    interpreter.InterpretedFunction.constexprs = ()
