@@ -139,7 +139,7 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         self._joins = []
         for at_once in FEW_SPLITS, MANY_SPLITS:
             heads = max(1, JOINED_VALUES // (at_once * sizes.values.block))
-            tile = tiles.Tiles(pairs=heads, keys=at_once, warps=4, stages=1)
+            tile = tiles.Tiles(pairs=heads, keys=at_once, warps=4, stages=1, registers=128)
             joining = replace(self.sizes, **tile._asdict(), follows=sizes.chained)
             self._joins.append(
                 (self.compile(join_splits, joining, **types), cdiv(spec.heads, heads))

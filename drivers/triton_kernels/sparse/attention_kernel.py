@@ -224,15 +224,19 @@ def join_splits(
     total = tl.zeros([S.pairs, 1], tl.float32)
     result = tl.zeros([S.pairs, S.values.block], tl.float32)
     for low in steps(0, splits, S.keys):
-        for i in tl.static_range(S.keys):
-            cell, held = (number * splits + low + i) * S.heads + head, when(low + i < splits, live)
-            own = tl.load(partial.log_totals + cell, held, float("-inf"))
-            source = partial.results + cell * S.values.count + column
-            x = tl.load(source, held & (column < S.values.count), 0.0)
-            new_top = tl.maximum(top, own)
-            shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-            weight, shrink = tl.exp2(own - shift), tl.exp2(top - shift)
-            top, total, result = new_top, total * shrink + weight, result * shrink + x * weight
+        split = low + tl.arange(0, S.keys)[:, None, None]
+        cell, held = (
+            (number * splits + split) * S.heads + head[None, :, :],
+            (split < splits) & live[None, :, :],
+        )
+        own = tl.load(partial.log_totals + cell, held, float("-inf"))
+        source = partial.results + cell * S.values.count + column[None, :, :]
+        x = tl.load(source, held & (column < S.values.count)[None, :, :], 0.0)
+        new_top = tl.maximum(top, tl.max(own, 0))
+        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
+        weight, shrink = tl.exp2(own - shift[None, :, :]), tl.exp2(top - shift)
+        top, total = new_top, total * shrink + tl.sum(weight, 0)
+        result = result * shrink + tl.sum(x * weight, 0)
     total = tl.where(total == 0, 1.0, total)
     to = Targets(out, lse, partial, tl.full([], 1, tl.int32), token.at, number)
     store_results(to, head, column, live & (column < S.values.count), result * (1 / total), S)
