@@ -27,7 +27,13 @@ IN_FLOAT16 = () if ON_A_GPU else ("rows/rows_come_in_any_order", "quantised/scal
 # A second build or architecture shares most of its code with the first.
 FOR_A_VARIANT = "attention/", "graphs/", "quantised/", "addresses/", "rows/padding"
 # FlashMLA's emulation is slow at its sizes.
-FOR_FLASHMLA = "entries/", "graphs/", "rows/", "tensors/", "engine_caches/parts"
+FOR_FLASHMLA = (
+    "entries/a_token",
+    "entries/an_unseen",
+    "graphs/one_graph",
+    "tensors/",
+    "engine_caches/parts",
+)
 
 
 def served(library):
@@ -40,8 +46,8 @@ def chosen(subject, case):
     if not layer or not isinstance(layer.spec, served(library)) or case.id.startswith(ELSEWHERE):
         return False
     if library == "flashmla":
-        sized = case.arguments["name"] in LAYERS
-        if not (sized and (ON_A_GPU or case.id.startswith(FOR_FLASHMLA))):
+        emulated = subject == library and case.id.startswith(FOR_FLASHMLA)
+        if case.arguments["name"] not in LAYERS or not (ON_A_GPU or emulated):
             return False
     if "-" in subject and not ON_A_GPU and not case.id.startswith(FOR_A_VARIANT):
         return False
