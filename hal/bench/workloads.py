@@ -106,6 +106,7 @@ WORKLOADS = [
         _load(f"select-{phase}", name, new, past, **INDEXER)
         for phase, name, new, past in LONG_CONTEXTS
     ),
+    _load("select-prefill", "1x2048-on-8192", (2048,), 8192, **INDEXER),
     *(
         _load(f"sparse-{phase}", name, new, past, **SPARSE_MLA)
         for phase, name, new, past in LONG_CONTEXTS

@@ -80,6 +80,11 @@ def test_waves_that_cut_rows(gpu, monkeypatch, device_lengths):
     assert_selects(gpu, spec, sequences, [6, 9, 6], bucket=bucket, device_lengths=device_lengths)
 
 
+def test_a_step_in_which_no_token_needs_scores(gpu):
+    spec = hal.Indexer(2, 16, 20)
+    assert_selects(gpu, spec, [integers(spec, length) for length in (20, 6)], [1, 6])
+
+
 def hard_scores(length, runs=64):
     entry, noise = (
         torch.arange(length),

@@ -45,13 +45,13 @@ class Launch(NamedTuple):
     first: int  # of the rows' tokens
     tokens: int
     programs: int  # that score
-    cuts: int
+    cuts: int  # how many more pieces than tiles there may be
 
 
 class Plan(NamedTuple):
     table: tuple[Any, ...]
     scorer: Scorer
-    width: int  # scores of a token
+    width: int  # scores of a token; 0 if no token needs any
     launches: list[Launch]
 
 
@@ -77,7 +77,6 @@ def _score_constants(
         widened=widened,
         head_block=blocks[0],
         channel_block=blocks[1],
-        chained=machine.architecture == "sm_90",
         **found._asdict(),
     )
 
@@ -85,8 +84,7 @@ def _score_constants(
 def _best_constants(setup: Setup[hal.Indexer]) -> best.Constants:
     machine = machine_of(setup.driver)
     found = tiles.best(machine, setup.spec.top_k, few_tokens=setup.role == "short")
-    follows = machine.architecture == "sm_90"
-    return best.Constants(setup.spec.top_k, setup.spec.ratio, follows=follows, **found._asdict())
+    return best.Constants(setup.spec.top_k, setup.spec.ratio, **found._asdict())
 
 
 def _width(spec: hal.Indexer, context: int) -> int:
@@ -97,6 +95,11 @@ def _width(spec: hal.Indexer, context: int) -> int:
 def _token_bytes(width: int, room: int) -> int:
     """Its scores, their marks and its candidates."""
     return 4 * (width + width // int(best.WORD.value) + room)
+
+
+def _cuts(count: int, resident: int) -> int:
+    """The pieces of a few tiles all run at once. Those of many are short, and even out."""
+    return resident - count if count <= resident // 8 else CUTS * resident
 
 
 class TritonIndexer(TritonKernel[hal.Indexer]):
@@ -173,18 +176,15 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
         for first in range(0, total, wave):
             tokens = min(wave, total - first)
             count = min(tokens, tokens // scorer.tokens + rows.count)  # of tiles, at most
-            # A few long pieces all run at once. Else many short ones keep the device evenly full.
-            cuts = (
-                scorer.resident - count if 8 * count <= scorer.resident else CUTS * scorer.resident
-            )
-            cuts = max(1, min(cuts, count * width // ROUNDED_TO))
+            cuts = max(1, min(_cuts(count, scorer.resident), count * width // ROUNDED_TO))
             launches.append(Launch(first, tokens, count + cuts, cuts))
         return Plan(rows.table, scorer, width, launches)
 
     def run(self, plan: Plan, call: SelectCall, cache: Cache, workspace: Tensor) -> None:
         inputs = view(call.q), self.floats(call.weights), *self._bound[id(cache)]
         scratch = self._scratch.views(workspace)["all"]
+        found = scratch, plan.width
         for first, tokens, programs, cuts in plan.launches:
-            wave = first, tokens
-            plan.scorer.program(programs, *inputs, (scratch, plan.width), plan.table, wave, cuts)
+            if plan.width:
+                plan.scorer.program(programs, *inputs, found, plan.table, (first, tokens), cuts)
             self._keep_best(tokens, view(call.out), scratch, plan.width, plan.table, first)

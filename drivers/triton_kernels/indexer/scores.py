@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from ..common.language import (
     INTERPRETED,
@@ -55,7 +54,6 @@ class Constants:
     warps: int
     stages: int
     registers: int
-    chained: bool
 
 
 class Keys(NamedTuple):
@@ -179,8 +177,6 @@ def score_entries(
     q: Args, weights: Args, k: Args, k_scales: Args, scores: Args, rows: Args, wave: Args,
     cuts: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    if S.chained and not INTERPRETED:
-        gdc_launch_dependents()
     piece = own_piece(rows, wave, cuts, S)
     if (piece.tokens <= 0) | (piece.low >= piece.high):
         return
