@@ -141,7 +141,7 @@ class Selecting(_OverEntries):
         self.finite &= (self.out >= -1).all()
 
     def check(self) -> Check:
-        return Check({"selection": self.inputs.error(self.out)}, SELECTION_BOUND, bool(self.finite))
+        return Check({"output": self.inputs.error(self.out)}, SELECTION_BOUND, bool(self.finite))
 
 
 class Sparse(_OverEntries):

@@ -72,7 +72,7 @@ def test_a_wrong_selection_fails(cpu, monkeypatch, fault):
 
     monkeypatch.setattr(hal.Step, "select", wrong)
     [reported] = measure("select-decode/b32x65536", cpu).check.faults
-    assert reported.startswith("selection error")
+    assert reported.startswith("output error")
 
 
 def test_the_launch_that_mla_decode_times_alone_is_checked(cpu):

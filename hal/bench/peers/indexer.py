@@ -37,7 +37,7 @@ class _Selection:
 
     def contender(self, call: Callable[[], None]) -> Contender:
         def check() -> Check:
-            return Check({"selection": self.inputs.error(self.out)}, PEER_BOUND, finite=True)
+            return Check({"output": self.inputs.error(self.out)}, PEER_BOUND, finite=True)
 
         return Contender(Trial(call, before=lambda: self.out.fill_(-2)), check)
 
