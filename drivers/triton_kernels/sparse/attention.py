@@ -35,7 +35,6 @@ from .records import Packing
 MOST_SCANNED = 2048  # indices at a time
 MOST_RESIDENT = 4  # programs to a processor that splits are made for
 JOINED_VALUES = 8192  # that a program of `join_splits` loads at a time
-FEW_SPLITS, MANY_SPLITS = 4, 16  # that those are of
 
 
 class Plan(NamedTuple):
@@ -137,7 +136,7 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         }
         self._attend = self.compile(kernel, sizes, **types)
         self._joins = []
-        for at_once in FEW_SPLITS, MANY_SPLITS:
+        for at_once in tiles.FEW_SPLITS, tiles.MANY_SPLITS:
             heads = max(1, JOINED_VALUES // (at_once * sizes.values.block))
             tile = tiles.Tiles(pairs=heads, keys=at_once, warps=4, stages=1, registers=128)
             joining = replace(self.sizes, **tile._asdict(), follows=sizes.chained)
@@ -163,7 +162,7 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         outputs = view(call.out), lse, partial, table, splits
         self._attend(tokens * splits * self._by_split, *inputs, *outputs)
         if splits > 1:
-            join, by_token = self._joins[splits > FEW_SPLITS]
+            join, by_token = self._joins[splits > tiles.FEW_SPLITS]
             join(tokens * by_token, *outputs)
 
 

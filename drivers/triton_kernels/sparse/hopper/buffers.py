@@ -22,9 +22,7 @@ STAGES = gl.constexpr(2)
 @dataclass(frozen=True)
 class Constants(PortableConstants):
     has_tail: bool = False
-    entry_bytes: int = 0
-    prefetch: int = 128
-    lanes: int = 4
+    record_bytes: int = 0
 
 
 class Vectors(NamedTuple):

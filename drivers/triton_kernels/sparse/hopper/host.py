@@ -17,7 +17,6 @@ GLUON_RELEASE = 3, 6  # its interface changes, and only this one has been run
 TILES = Tiles(pairs=64, keys=64, warps=4, stages=1)
 HEAD_DIMS, VALUE_DIM = (576, 512), 512
 TILE_CHANNELS = 64
-TUNING: dict[str, Any] = {}
 
 
 class HopperSparse(SplitAttention):
@@ -39,7 +38,9 @@ class HopperSparse(SplitAttention):
         if record and record.dtype != torch.float8_e4m3fn:
             return f"its 8-bit type is float8_e4m3fn, not {record.dtype}"
         if record and (record.block % TILE_CHANNELS or record.plain > TILE_CHANNELS):
-            return f"it takes a scale_block in {TILE_CHANNELS}s, and no larger a rope_dim"
+            return (
+                f"its scale_block is a multiple of {TILE_CHANNELS}, and its rope_dim at most that"
+            )
         return None
 
     def __init__(self, setup: Setup[hal.SparseAttention]) -> None:
@@ -54,11 +55,9 @@ class HopperSparse(SplitAttention):
         from .buffers import Constants
         from .kernel import attend_entries_hopper
 
-        part = self.setup.parts["k"]
         sizes = Constants(
             **vars(self.sizes),
             has_tail=self.spec.head_dim > VALUE_DIM,
-            entry_bytes=part.shape[-1] * part.dtype.itemsize,
-            **{"prefetch": 128 * self.sizes.quantised} | TUNING,
+            record_bytes=self.setup.parts["k"].shape[-1] if self.sizes.quantised else 0,
         )
         self.compile_with(attend_entries_hopper, sizes, caches)

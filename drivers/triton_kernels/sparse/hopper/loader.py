@@ -1,7 +1,8 @@
 """The loader: the warpgroup that gathers a token's entries, a block at a time, as bfloat16.
 
-An entry's address takes two loads, of its index and of its page's number. So while one block is
-gathered, the next is prefetched into the L2, and those loads are made for the two after it.
+An entry's address takes two loads, of its index and of its page's number, so those are made blocks
+ahead. Vectors in bfloat16 are copied asynchronously. Records pass through registers, and meanwhile
+the next block's are prefetched into the L2.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from ...delta.hopper.buffers import announce, await_earlier, of_batch
 from ..language import cells_of, entries_at
 from .buffers import HALF, KEYS, STAGES, TAIL, by_vector
 
+LINE = gl.constexpr(128)  # bytes, of the L2
 TILE_CHANNELS = gl.constexpr(64)  # one line of the swizzle
 TILE_WORDS = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32))
 # Four 8-bit floats as two pairs of bfloat16, times a pair of scales. With its sign spread and its
@@ -38,9 +40,9 @@ WIDEN = gl.constexpr("""{
 
 
 @gluon.constexpr_function
-def _layout(quantised: bool, lanes: int) -> Any:
+def _layout(quantised: bool) -> Any:
     """With four lanes to a record, the stores of what they widen meet in no bank."""
-    return by_vector(16 // lanes, lanes) if quantised else by_vector(8, 8)
+    return by_vector(4, 4) if quantised else by_vector(8, 8)
 
 
 @gluon.jit
@@ -108,19 +110,18 @@ def _store_widened(fetched: Args, keys: Args, stage: gl.tensor, S: gl.constexpr)
 
 
 @gluon.constexpr_function
-def _padded(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def _lines(size: int) -> int:
+    """The most that so many bytes touch, as a power of two."""
+    return 1 << (size // LINE.value + 1).bit_length()
 
 
 @gluon.jit
 def _prefetch(cells: gl.tensor, S: gl.constexpr) -> None:
     """An entry that is not read lies in page 0, and does no harm."""
-    layout: gl.constexpr = by_vector(1, cells.type.layout.parent.threads_per_warp[1])
-    lines: gl.constexpr = _padded(S.entry_bytes // S.prefetch + 2)
+    layout: gl.constexpr = by_vector(1, 4)
+    lines: gl.constexpr = _lines(S.record_bytes)
     first = gl.convert_layout(cells.to(gl.int64), gl.SliceLayout(1, layout), assert_trivial=True)
-    byte = gl.minimum(
-        gl.arange(0, lines, gl.SliceLayout(0, layout)) * S.prefetch, S.entry_bytes - 1
-    )
+    byte = gl.minimum(gl.arange(0, lines, gl.SliceLayout(0, layout)) * LINE, S.record_bytes - 1)
     gl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [first[:, None] + byte[None, :]],
         gl.int32, is_pure=False, pack=1,
@@ -140,7 +141,7 @@ def load(
     k: Args, token: Args, reads: Args, low: gl.tensor, high: gl.tensor, blocks: gl.tensor,
     buffers: Args, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    place = low + gl.arange(0, KEYS, gl.SliceLayout(1, _layout(S.quantised, S.lanes)))
+    place = low + gl.arange(0, KEYS, gl.SliceLayout(1, _layout(S.quantised)))
     first, second = entries_at(reads, place, high, S), entries_at(reads, place + KEYS, high, S)
     later = entries_at(reads, place + 2 * KEYS, high, S)
     current, following = _located(k, token, first, S), _located(k, token, second, S)
@@ -148,7 +149,6 @@ def load(
         cells, held = current
         if S.quantised:
             fetched = _fetch(cells, held, S)
-        if S.prefetch > 0:
             _prefetch(following[0], S)
         current, following = following, _located(k, token, later, S)
         later = entries_at(reads, place + (block + 3) * KEYS, high, S)
