@@ -40,6 +40,8 @@ def inside_the_limits(setup, cache):
         return False
     if role in ("write", "gather"):
         return all(p.element_size() <= 2 and p[0, 0].nbytes % 32 == 0 for p in cache.values())
+    if getattr(spec, "shard", None):
+        return False
     stored = {part.dtype for part in cache.values()}
     if dtype == torch.float32 or setup.limits.rows > 4096:
         return False
