@@ -22,7 +22,7 @@ class Tiles(NamedTuple):
     keys: int
     warps: int
     stages: int
-    registers: int | None = None  # ptxas would else stop at 128, and spill
+    registers: int | None = None  # ptxas would else stop far lower, and spill
 
 
 # Heads, keys, warps, and blocks of keys that are loaded ahead. The first that fits is taken.
@@ -62,7 +62,7 @@ def tiles_for(machine: Machine, shape: Shape) -> Tiles | None:
             and (keys * loaded <= LOADED_BY_A_THREAD * threads or entry in SMALL)
             and (unrolled <= MOST_UNROLLED or entry == SMALL[-1])
         ):
-            large = pairs * shape.value_dim > SMALL_RESULT
+            large = pairs * shape.value_dim > SMALL_RESULT or not has_matrix_unit
             return Tiles(pairs, keys, warps, stages, 255 if large else None)
     return None
 

@@ -112,7 +112,7 @@ def _store_widened(fetched: Args, keys: Args, stage: gl.tensor, S: gl.constexpr)
 @gluon.constexpr_function
 def _lines(size: int) -> int:
     """The most that so many bytes touch, as a power of two."""
-    return 1 << (size // LINE.value + 1).bit_length()
+    return 1 << int(size // LINE.value + 1).bit_length()
 
 
 @gluon.jit
