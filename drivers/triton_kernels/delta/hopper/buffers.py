@@ -19,6 +19,7 @@ Shared: TypeAlias = gl.shared_memory_descriptor
 Descriptor: TypeAlias = tma.tensor_descriptor
 
 HALF = gl.constexpr(64)  # of a head's keys, or of its values
+BLOCK = gl.constexpr(16)  # tokens whose system a solver inverts
 TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 NARROW_TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=64, element_bitwidth=16))
 # Two floats as bfloat16, and what is left of each. The compiler would convert them one by one, on
@@ -49,7 +50,7 @@ class Constants(PrefillShape):
 class Buffers(NamedTuple):
     """What solvers hand to carriers. Each is a ring of batches, of which `of_batch` picks one."""
 
-    tokens: Any  # k above q for each half of the keys; per channel, their pieces and the writes
+    tokens: Any  # k above q, by [half of the keys, chunk]; per channel, their pieces and the writes
     solved: Any  # the first two pieces of the updates and the mixes
     residues: Any  # their third piece
     scales: Any  # what makes k·S and q·S whole
@@ -181,6 +182,13 @@ def halves(x: gl.tensor) -> Args:
 
 
 @gluon.jit
+def beside(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """The inverse of `halves`."""
+    both = gl.join(left, right).permute(0, 2, 1).reshape([64, 2 * left.shape[1]])
+    return gl.convert_layout(both, accumulator(both.shape[1]), assert_trivial=True)
+
+
+@gluon.jit
 def logarithm(x: gl.tensor) -> gl.tensor:
     """To base 2, in one instruction."""
     return gl.inline_asm_elementwise(
@@ -202,6 +210,15 @@ def rounded(x: gl.tensor) -> Args:
     return gl.inline_asm_elementwise(
         ROUND_PAIR, "=r,=r,=r,r,r", [x], (gl.bfloat16, gl.float32), is_pure=True, pack=2
     )
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """bfloat16 as float32. In assembly, so that the compiler keeps a narrowing that follows."""
+    return gl.inline_asm_elementwise(
+        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=&r,=r,r", [x], gl.float32,
+        is_pure=False, pack=2,
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -285,28 +302,49 @@ def flags(count: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def set_flag(flag: Shared, value: gl.tensor) -> None:
+    one: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    flag.store(gl.full([1], value.to(gl.int32), gl.int32, one))
+
+
+@gluon.jit
+def is_set(flag: Shared) -> gl.tensor:
+    return gl.max(flag.load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0) != 0
+
+
+@gluon.jit
 def note_overshoot(flag: Shared, step: gl.tensor) -> None:
-    """Whether any of a batch's β is above 1. For a single warp."""
-    one: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
-    flag.store(gl.full([1], gl.max(gl.max((step > 1).to(gl.int32), 0), 0), gl.int32, one))
+    """Whether any of a batch's β is above 1."""
+    set_flag(flag, gl.max(gl.max((step > 1).to(gl.int32), 0), 0))
 
 
 @gluon.jit
 def overshoots(buffers: Args, batch: gl.tensor) -> gl.tensor:
-    one: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    return gl.max(of_batch(buffers.overshoots, batch).load(one), 0) != 0
+    return is_set(of_batch(buffers.overshoots, batch))
+
+
+@gluon.constexpr_function
+def _tile_layout(width: int) -> Any:
+    return gl.NVMMASharedLayout(swizzle_byte_width=2 * width, element_bitwidth=16)
+
+
+@gluon.jit
+def tile_of(held: Shared, number: gl.tensor, rows: gl.constexpr, width: gl.constexpr) -> Shared:
+    """Where `held` is cut into tiles of this shape."""
+    shape: gl.constexpr = [held.numel // (rows * width), rows, width]
+    return reinterpret(held, gl.bfloat16, shape, _tile_layout(width)).index(number)
 
 
 @gluon.jit
 def hand_over(solved: gl.tensor, buffers: Args, batch: gl.tensor, overshoot: gl.tensor) -> None:
-    """Give the carriers a batch's updates and mixes, one chunk's above the other's."""
-    targets = of_batch(buffers.solved, batch)
-    targets = reinterpret(targets, gl.bfloat16, [2, solved.shape[0], 32], NARROW_TILE)
+    """Give the carriers a batch's updates and mixes, one piece above the other."""
+    rows: gl.constexpr = solved.shape[0]
+    width: gl.constexpr = solved.shape[1]
     first, rest = rounded(solved)
     second, rest = rounded(rest)
-    targets.index(0).store(first)
-    targets.index(1).store(second)
+    both = gl.join(first, second).permute(2, 0, 1).reshape([2 * rows, width])
+    tile_of(of_batch(buffers.solved, batch), 0, 2 * rows, width).store(both)
     if overshoot:
-        of_batch(buffers.residues, batch).store(rest.to(gl.bfloat16))
+        tile_of(of_batch(buffers.residues, batch), 0, rows, width).store(rest.to(gl.bfloat16))
     fence_async_shared()
     announce(buffers.filled, batch)

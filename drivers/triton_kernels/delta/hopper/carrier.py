@@ -1,8 +1,8 @@
 """A carrier: the warpgroup that holds 64 values of the state, as two halves of [values, keys].
 
-It computes what `prefill_kernel` does. In a batch whose β are all at most 1, rounding S and x once
-acts as a rounding of v, which later tokens damp, so their smaller pieces are left out. One more
-warp, its mover, fetches its v and stores its y.
+It computes what `prefill_kernel` does, but finds u a block of tokens at a time. In a batch whose β
+are all at most 1, rounding S and x once acts as a rounding of v, which later tokens damp, so their
+smaller pieces are left out. One more warp, its mover, fetches its v and stores its y.
 """
 
 from typing import Any, NamedTuple
@@ -19,8 +19,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...common.language import Args
 from .buffers import (
+    BLOCK,
     HALF,
-    NARROW_TILE,
     TILE,
     Shared,
     Values,
@@ -29,6 +29,7 @@ from .buffers import (
     as_block,
     await_turn,
     barriers,
+    beside,
     described,
     fetch,
     halves,
@@ -37,6 +38,7 @@ from .buffers import (
     of_chunk,
     overshoots,
     pieces,
+    tile_of,
 )
 from .channel_solver import TILES, WRITES_TILE
 from .renamed import async_store, reinterpret
@@ -86,16 +88,33 @@ def _tiles(
 
 @gluon.jit
 def _solved(
-    buffers: Args, batch: gl.tensor, chunk: gl.tensor, piece: gl.constexpr, S: gl.constexpr
+    buffers: Args, at: Args, block: gl.constexpr, piece: gl.constexpr, S: gl.constexpr
 ) -> Shared:
-    """[tokens, the updates' rows and then the mixes']"""
-    held = of_batch(buffers.residues if piece == 2 else buffers.solved, batch)
-    rows: gl.constexpr = S.chunk if S.per_channel else 2 * S.chunk
-    tiles = reinterpret(held, gl.bfloat16, [held.shape[0] // rows, rows, 32], NARROW_TILE)
-    tile = tiles.index(piece % 2 * 2 + chunk)
-    if not S.per_channel:
-        tile = tile.permute((1, 0))
+    """[a block's tokens, 32 for that block and for each one after it]"""
+    held = of_batch(buffers.residues if piece == 2 else buffers.solved, at.batch)
+    if S.per_channel:
+        tile = tile_of(held, piece % 2 * 2 + at.index, BLOCK, 32)
+    elif block == 0:
+        tile = tile_of(held, piece % 2 * 4 + at.index, 64, BLOCK).permute((1, 0))
+    else:  # past the first block's tiles, and past the zeros for the tokens before this block
+        tile = tile_of(held, piece % 2 * 8 + 5 + 2 * at.index, 32, BLOCK).permute((1, 0))
     return tile
+
+
+@gluon.jit
+def _start_block(
+    x: gl.tensor, buffers: Args, at: Args, block: gl.constexpr, count: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """A block's u and its part of its own y; then its parts of the next block's k·S and y."""
+    columns: gl.constexpr = 2 * (S.chunk - block * BLOCK)
+    operands = _operands(x, count, columns)
+    total = gl.zeros([64, columns], gl.float32, accumulator(columns))
+    for i in gl.static_range(count):
+        for piece in gl.static_range(count + 1 - i):
+            solved = _solved(buffers, at, block, piece, S)
+            total = warpgroup_mma(operands[i], solved, total, use_acc=i + piece > 0, is_async=True)
+    return total
 
 
 @gluon.jit
@@ -109,37 +128,41 @@ def _updates_and_outputs(
     total = gl.zeros([64, 2 * S.chunk], gl.float32, both)
     for half in gl.static_range(2):
         old = _operands(state[half], count, 2 * S.chunk)
-        reads = _tiles(buffers, batch, 0, 2 * S.chunk, S).index(2 * chunk + half).permute((1, 0))
+        reads = _tiles(buffers, batch, 0, 2 * S.chunk, S).index(2 * half + chunk).permute((1, 0))
         total = warpgroup_mma(old[0], reads, total, use_acc=half > 0, is_async=True)
         if count == 2:
             total = warpgroup_mma(old[1], reads, total, is_async=True)
             if S.per_channel:
-                rest = _tiles(buffers, batch, 1, 2 * S.chunk, S).index(2 * chunk + half)
+                rest = _tiles(buffers, batch, 1, 2 * S.chunk, S).index(2 * half + chunk)
                 total = warpgroup_mma(old[0], rest.permute((1, 0)), total, is_async=True)
             total = warpgroup_mma_wait(0, deps=[total])  # four pieces at once would spill
     await_turn(values.arrived, turn)
     v = of_batch(values.tiles, turn).permute((1, 0)).load(accumulator(S.chunk))
     scales = _row(of_batch(buffers.scales, batch), chunk, 0, 2 * S.chunk, both)
+    carries = of_batch(buffers.carries, batch)
+    if not S.per_channel:
+        carry = _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF))
     keep_order()
-    total = warpgroup_mma_wait(0, deps=[total]) * scales
+    known, y = halves(warpgroup_mma_wait(0, deps=[total]) * scales)
+    x = v.to(gl.float32) - known
 
-    known, _ = halves(total)
-    x = _operands(v.to(gl.float32) - known, count, 2 * S.chunk)
-    column = gl.arange(0, 2 * S.chunk, gl.SliceLayout(0, both))[None, :]
-    total = gl.where(column < S.chunk, 0.0, total)
-    for i in gl.static_range(count):
-        for piece in gl.static_range(count + 1 - i):
-            solved = _solved(buffers, batch, chunk, piece, S)
-            total = warpgroup_mma(x[i], solved, total, is_async=True)
-    decayed, carries = (), of_batch(buffers.carries, batch)
-    for half in gl.static_range(2):
-        if S.per_channel:
-            decayed += (state[half] * _row(carries, chunk, half * HALF, HALF, accumulator(HALF)),)
-        else:
-            decayed += (state[half] * _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF)),)
-    total, low, high = warpgroup_mma_wait(0, deps=[total, decayed[0], decayed[1]])
-    u, y = halves(total)
-    return low, high, u, y
+    low, high = state
+    if S.per_channel:
+        total = _start_block(x, buffers, at, 0, count, S)
+        low *= _row(carries, chunk, 0, HALF, accumulator(HALF))
+        high *= _row(carries, chunk, HALF, HALF, accumulator(HALF))
+        total, low, high = warpgroup_mma_wait(0, deps=[total, low, high])
+        u, mixed = halves(total)
+    else:
+        early, late = halves(x)
+        first = _start_block(early, buffers, at, 0, count, S)
+        first, low = warpgroup_mma_wait(0, deps=[first, low * carry])
+        own, passed = [halves(block) for block in halves(first)]
+        second = _start_block(late - passed[0], buffers, at, 1, count, S)
+        second, high = warpgroup_mma_wait(0, deps=[second, high * carry])
+        last = halves(second)
+        u, mixed = beside(own[0], last[0]), beside(own[1], passed[1] + last[1])
+    return low, high, u, y + mixed
 
 
 @gluon.jit
@@ -147,7 +170,7 @@ def _start_adding(
     state: gl.tensor, u: Args, buffers: Args, at: Args, half: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     """S + k^T·u, for half of the keys."""
-    writes, tile = _tiles(buffers, at.batch, WRITES_TILE, S.chunk, S), 4 * at.index + 2 * half
+    writes, tile = _tiles(buffers, at.batch, WRITES_TILE, S.chunk, S), 4 * half + 2 * at.index
     total = warpgroup_mma(u[0], writes.index(tile), state, is_async=True)
     if S.per_channel:
         total = warpgroup_mma(u[0], writes.index(tile + 1), total, is_async=True)

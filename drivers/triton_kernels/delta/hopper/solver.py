@@ -1,7 +1,12 @@
 """The solver for a decay per head: it computes what `prefill_prepare` does, a batch ahead.
 
-The updates and the mixes are the rows of [I; q·k^T]·(I + A)^-1. Each thread finds one row, by
-substitution in float32. The decays of a head factor out of the system, and are applied after it.
+A chunk is two blocks of tokens, and A has only the overlaps within a block. The updates and the
+mixes are the rows of [I; q·k^T]·(I + A)^-1, with the overlaps between the blocks in place of I's
+zeros below the diagonal. From those, a carrier corrects the second block's x by the first's. That
+costs it one more product, and halves the work here.
+
+Each thread finds one row, by substitution in float32. The decays of a head factor out of the
+system, and are applied after it.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +23,7 @@ from ...common.language import Args
 from ...common.ring_language import in_base2
 from ..language import EPSILON, load_decays, load_steps
 from .buffers import (
+    BLOCK,
     HALF,
     NARROW_TILE,
     TILE,
@@ -99,21 +105,23 @@ def load(
     batch = 0
     for head in range(work.head, work.head + work.heads):
         for low in range(0, work.tokens, 2 * CHUNK):
+            at, live = work.start + low + token, token < work.tokens - low
+            if kind == 0:
+                step = load_steps(g, beta, at, head, live)
+            else:
+                since = gl.associative_scan(in_base2(load_decays(g, at, head, live, 0, S)), 1, _add)
             await_earlier(buffers.freed, batch, S.slots + 1)
             arrived, tiles = of_batch(inputs.loaded, batch), of_batch(buffers.tokens, batch)
             tiles = reinterpret(tiles, gl.bfloat16, [8, CHUNK, HALF], TILE)
             mbarrier.expect(arrived, 4 * CHUNK * HALF * 2)
             for tile in gl.static_range(4):
-                first, target = low + tile // 2 * CHUNK, tiles.index(2 * tile + kind)
-                fetch(source, head // S.group, first, tile % 2 * HALF, target, arrived)
+                first, target = low + tile % 2 * CHUNK, tiles.index(2 * tile + kind)
+                fetch(source, head // S.group, first, tile // 2 * HALF, target, arrived)
 
-            at, live = work.start + low + token, token < work.tokens - low
             if kind == 0:
-                step = load_steps(g, beta, at, head, live)
                 of_batch(inputs.steps, batch).store(step)
                 note_overshoot(of_batch(buffers.overshoots, batch), step)
             else:
-                since = gl.associative_scan(in_base2(load_decays(g, at, head, live, 0, S)), 1, _add)
                 of_batch(inputs.sinces, batch).store(since)
                 of_batch(buffers.carries, batch).store(gl.exp2(since))
             announce(inputs.loaded, batch)
@@ -125,7 +133,7 @@ def _start_products(tiles: Shared, chunk: gl.constexpr) -> gl.tensor:
     """[k; q]·[k; q]^T, whose diagonal holds the squared lengths."""
     total = gl.zeros([64, 64], gl.float32, accumulator(64))
     for half in gl.static_range(2):
-        tile = tiles.index(2 * chunk + half)
+        tile = tiles.index(2 * half + chunk)
         total = warpgroup_mma(tile, tile.permute((1, 0)), total, use_acc=half > 0, is_async=True)
     return total
 
@@ -157,10 +165,12 @@ def _by_thread(vector: Shared) -> gl.tensor:
 @gluon.jit
 def _given(products: Args, thread: gl.tensor) -> Args:
     """A row of the updates starts as a unit vector, and one of the mixes as its scores so far.
+    A key of the second block keeps its overlaps with the first, as the last query does its scores.
 
     In assembly, since the compiler would keep all the comparisons in registers.
     """
-    found, thread = (), thread.to(gl.float32)
+    found, own = (), thread.to(gl.float32)
+    corrects = gl.where((thread >= BLOCK) & (thread < CHUNK), 2.0 * CHUNK, own)
     for j in gl.static_range(CHUNK):
         entry = gl.inline_asm_elementwise(
             """{
@@ -169,8 +179,8 @@ def _given(products: Args, thread: gl.tensor) -> Args:
                 sub.sat.f32 kept, $2, $4;
                 fma.rn.f32 $0, kept, $1, unit;
             }""",
-            "=r,r,r,r,r", [products[j], thread, j * 1.0, CHUNK + j - 1.0], gl.float32,
-            is_pure=False, pack=1,
+            "=r,r,r,r,r", [products[j], corrects if j < BLOCK else own, j * 1.0, CHUNK + j - 1.0],
+            gl.float32, is_pure=False, pack=1,
         )  # fmt: skip
         found += (entry,)
     return found
@@ -178,30 +188,53 @@ def _given(products: Args, thread: gl.tensor) -> Args:
 
 @gluon.jit
 def _overlaps(products: Shared, t: gl.constexpr) -> Args:
-    """k_t·k_j for j < t."""
+    """k_t·k_j for the j < t of its own block."""
     found = ()
-    for group in gl.static_range((t + 3) // 4):
+    for group in gl.static_range(t // BLOCK * BLOCK // 4, (t + 3) // 4):
         found += broadcast_four(products, t * CHUNK + 4 * (group ^ t % SWIZZLE))
     return found
 
 
+@gluon.constexpr_function
+def _loaded_by(t: int) -> int:
+    """Steps whose overlaps are loaded when step t begins. Short steps need a longer lead."""
+    return min(BLOCK.value, BLOCK.value - t + BLOCK.value // max(t, 1))
+
+
+@gluon.jit
+def _eliminated(row: Args, gain: gl.tensor, overlaps: Args) -> Args:
+    """One step, which settles the last of a row's open entries."""
+    pivot, rest = row[len(row) - 1] * gain, ()
+    for j in gl.static_range(len(row) - 1):
+        rest += (row[j] - pivot * overlaps[j],)
+    return rest, pivot
+
+
 @gluon.jit
 def _substituted(row: Args, products: Shared, gains: Shared) -> Args:
-    """row·(I + A)^-1·diag(gains), where A_tj = gain_t·k_t·k_j for j < t."""
-    found, upcoming = (), _overlaps(products, CHUNK - 1)
-    gain = broadcast_four(gains, CHUNK - 4)
-    for t in gl.static_range(CHUNK - 1, -1, -1):
+    """row·(I + A)^-1·diag(gains), where A_tj = gain_t·k_t·k_j for j < t in the same block."""
+    left, right, found_left, found_right, overlaps = row[:BLOCK], row[BLOCK:], (), (), ()
+    upcoming = broadcast_four(gains, BLOCK - 4) + broadcast_four(gains, CHUNK - 4)
+    for t in gl.static_range(BLOCK - 1, -1, -1):
+        if t % 4 == 3:
+            gain = upcoming
+            if t > 3:
+                upcoming = broadcast_four(gains, t - 7) + broadcast_four(gains, BLOCK + t - 7)
+        for later in gl.static_range(BLOCK - 1 - len(overlaps), BLOCK - 1 - _loaded_by(t), -1):
+            overlaps += ((_overlaps(products, later), _overlaps(products, BLOCK + later)),)
+        left, pivot = _eliminated(left, gain[t % 4], overlaps[BLOCK - 1 - t][0])
+        found_left = (pivot,) + found_left  # noqa: RUF005 (Triton has no starred items)
+        right, pivot = _eliminated(right, gain[4 + t % 4], overlaps[BLOCK - 1 - t][1])
+        found_right = (pivot,) + found_right  # noqa: RUF005
         keep_order()
-        overlaps, pivot = upcoming, row[t] * gain[t % 4]
-        if t > 0:
-            upcoming = _overlaps(products, t - 1)
-            if t % 4 == 0:
-                gain = broadcast_four(gains, t - 4)
-        found, rest = (pivot,) + found, ()  # noqa: RUF005 (Triton has no starred items)
-        for j in gl.static_range(t):
-            rest += (row[j] - pivot * overlaps[j],)
-        row = rest
-    return found
+    return found_left + found_right
+
+
+@gluon.jit
+def _by_block(columns: Args) -> gl.tensor:
+    """With rows in the order [the columns' block, chunk, the row's block, kind, token]."""
+    rows = stack(columns).reshape([2, 2, 2, BLOCK, 2, BLOCK]).permute(4, 0, 2, 1, 3, 5)
+    return rows.reshape([256, BLOCK])
 
 
 @gluon.jit
@@ -242,7 +275,9 @@ def solve(buffers: Args, inputs: Args, work: Args, own: gl.constexpr, S: gl.cons
         row = _substituted(row, products, gains)
         origin = broadcast(origins, 0, CHUNK)
         barrier()  # every warp has read the products
-        until, decayed = gl.where(mixes, since + logarithm(scale), total), ()
+        # A row that writes decays to the chunk's end, and one that reads to its own token.
+        reading, decayed = since + logarithm(scale), ()
+        until = gl.where(thread >= BLOCK, reading, total), gl.where(mixes, reading, total)
         for j in gl.static_range(CHUNK):  # where the row is 0, the factor must stay finite
-            decayed += (row[j] * gl.exp2(gl.minimum(until - origin[j], 127.0)),)
-        hand_over(stack(decayed).reshape([128, CHUNK]), buffers, batch, overshoot)
+            decayed += (row[j] * gl.exp2(gl.minimum(until[j // BLOCK] - origin[j], 127.0)),)
+        hand_over(_by_block(decayed), buffers, batch, overshoot)
