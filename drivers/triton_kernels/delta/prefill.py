@@ -111,7 +111,7 @@ class TritonDeltaPrefill(SegmentedPrefill):
             Constants,
             levels=found.chunk.bit_length() - 1,
             solved_places=5 if pieced else 2,
-            decayed_places=(5 if pieced else 3) * per_channel,
+            decayed_places=(6 if pieced else 3) * per_channel,
             **found._asdict(),
         )
         self._operands = torch.bfloat16 if pieced else self.real

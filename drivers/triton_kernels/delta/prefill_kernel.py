@@ -129,7 +129,9 @@ def delta_prefill(
 
         old = pieces(state, 2, S)
         known = add_product(old, transposed(read), zeros, S) * key_scale
-        y = add_product((old[0],), transposed(query), zeros, S) * query_scale
+        # Where some channels keep what the others forget, the state can be far larger than y.
+        seen = old if S.per_channel else (old[0],)
+        y = add_product(seen, transposed(query), zeros, S) * query_scale
         x = pieces(real(tl.trans(value), S) - known, 2, S)
         u = pieces(add_product(x, updates, zeros, S), 2, S)
         state = add_product(u, write, state * carry, S)

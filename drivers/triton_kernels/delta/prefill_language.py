@@ -20,7 +20,7 @@ from .language import Shape, fine_product, real
 # The operands in a part of the scratch, each as the places of its pieces. A float16 or float32
 # model has only the first places.
 UPDATES, MIXES = tl.constexpr((0, 2, 4)), tl.constexpr((1, 3))
-READS, WRITES, QUERIES = tl.constexpr((0, 3)), tl.constexpr((1, 4)), tl.constexpr((2,))
+READS, WRITES, QUERIES = tl.constexpr((0, 3)), tl.constexpr((1, 4)), tl.constexpr((2, 5))
 
 
 @dataclass(frozen=True)
