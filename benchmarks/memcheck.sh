@@ -21,6 +21,8 @@ for cases in a_long_row sev; do
     check "sizes/$cases" "" &
     running+=($!)
 done
+check "hard_inputs/a_long_delta" "" & # on Hopper, these reach the Gluon kernel
+running+=($!)
 status=0
 for job in "${running[@]}"; do
     wait "$job" || status=1
