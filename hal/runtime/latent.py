@@ -136,7 +136,8 @@ class ExpandedPrefill(Kernel[LatentAttention]):
             keys = int(count.sum())
             fresh = rows.derive(starts(count), count, past, rows.keys)
             own = rows.derive(rows.start, rows.new, rows.past, starts(count))
-        chunks = [_Chunk(keys, slice(tokens), self._gather.plan(fresh), self._causal.plan(own))]
+        plans = (self._gather.plan(fresh), self._causal.plan(own)) if keys else (None, None)
+        chunks = [_Chunk(keys, slice(tokens), *plans)]
         begins = starts(past)
         for low in range(0, int(past.sum()), self._chunk):
             first = (low - begins).clip(0, past)
