@@ -211,7 +211,7 @@ def a_range_reaches_over_the_ranks(trial: Trial) -> None:
 def a_long_context_is_cut_and_joined(trial: Trial, name: str) -> None:
     """Enough keys for several programs to share a row, and for several of MLA's chunks."""
     limits = replace(LIMITS, context=3200, lanes=1)
-    options = {"limits": limits, "num_pages": 80, "context_chunk": 448}
+    options: dict[str, Any] = {"limits": limits, "num_pages": 80, "context_chunk": 448}
     rig = open_rank(trial, trial.layer(name), MIDDLE, **options)
     a, b = rig.imagine(3100), rig.sequence(1)
     rig.run(Row(b, 1), Row(a, 4, drafts=3))

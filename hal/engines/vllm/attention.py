@@ -112,7 +112,8 @@ class PagedImpl(AttentionImpl):
         )
         if (ranks := self.ranks) is None:
             return attend(query, out=output)
-        return ranks.merge(*attend(ranks.gather(query), return_lse=True), output)
+        part, lse = attend(ranks.gather(query), return_lse=True)
+        return ranks.merge(part, lse, output)
 
 
 class LatentLayer:
@@ -212,7 +213,8 @@ class LatentImpl(MLAAttentionImpl):
             return
         assert self._all_weights is not None
         w_uk, w_uv = self._all_weights.split([self.nope, self.value], 1)
-        ranks.merge(*attend(w_uk=w_uk, w_uv=w_uv, return_lse=True), out)
+        part, lse = attend(w_uk=w_uk, w_uv=w_uv, return_lse=True)
+        ranks.merge(part, lse, out)
 
     def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         both = self.kv_b_proj(latent)[0].unflatten(1, (self.num_heads, -1))

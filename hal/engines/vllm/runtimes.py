@@ -51,8 +51,8 @@ def open_runtime(
         device_lengths=True,
     )
     if config.parallel_config.decode_context_parallel_size > 1:
-        for index, own in members.items():
-            if groups[int(index)].dcp_sharded != (runtime.groups[index].shard is not None):
+        for name, own in members.items():
+            if groups[int(name)].dcp_sharded != (runtime.groups[name].shard is not None):
                 raise not_sharded(f"layer {own[0]!r}, whose blocks vLLM shards in another way")
     return runtime
 
