@@ -198,7 +198,8 @@ def _overlaps(products: Shared, t: gl.constexpr) -> Args:
 @gluon.constexpr_function
 def _loaded_by(t: int) -> int:
     """Steps whose overlaps are loaded when step t begins. Short steps need a longer lead."""
-    return min(BLOCK.value, BLOCK.value - t + BLOCK.value // max(t, 1))
+    steps = int(BLOCK.value)
+    return min(steps, steps - t + steps // max(t, 1))
 
 
 @gluon.jit
