@@ -20,6 +20,8 @@ SIZES = (64, 64), (128, 128), (256, 256), (192, 128)
 
 def documented(subject, setup, cache):
     """Whether docs/cuda.md gives the library this job, stated apart from the driver's checks."""
+    if getattr(setup.spec, "shard", None):
+        return False
     spec, ragged = setup.spec, isinstance(setup.spec, hal.RaggedAttention)
     if setup.dtype == torch.float32:
         return False
