@@ -37,7 +37,7 @@ def quantise(blocks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def rounded(values: Tensor, dtype: torch.dtype, block: int) -> Tensor:
     """What a cache gives back for these values, in float64. It is for the references."""
-    blocks = values.double().unflatten(-1, (-1, block))
+    blocks: Tensor = values.double().unflatten(-1, (-1, block))
     needed = blocks.abs().amax(-1, keepdim=True) / torch.finfo(dtype).max
     scales = needed.log2().ceil().clamp(min=LEAST_EXPONENT).exp2()
     return ((blocks / scales).float().to(dtype).double() * scales).flatten(-2)
@@ -87,7 +87,7 @@ class Record:
         records = records.flatten().view(records.shape)  # with the strides that `view` needs
         values = records[..., : self.channels].view(self.dtype).float()
         scales = records[..., self.scales_at :].view(torch.float32)[..., : self.blocks, None]
-        narrow = (values.unflatten(-1, (self.blocks, self.block)) * scales).flatten(-2)
+        narrow: Tensor = (values.unflatten(-1, (self.blocks, self.block)) * scales).flatten(-2)
         if not self.plain:
             return narrow
         plain = records[..., self.plain_at :].view(self.plain_dtype)[..., : self.plain]
