@@ -12,8 +12,9 @@ from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_wait
 
-from ..common.language import NEW, PACKED, PAST, START, Args, entry_of, inline, steps
+from ..common.language import INTERPRETED, NEW, PACKED, PAST, START, Args, entry_of, inline, steps
 
 SCANNED = tl.constexpr(256)  # rows at a time
 BYTE, WORD = tl.constexpr(8), tl.constexpr(32)  # entries whose marks share one
@@ -35,6 +36,7 @@ class Constants:
     threads: int
     warps: int
     registers: int
+    follows: bool
     stages: int = 1
 
 
@@ -248,6 +250,8 @@ def keep_best(
     token = first + place - tl.load(entry + PACKED)
     visible = (tl.load(entry + PAST) + token + 1) // S.ratio
     chosen = out.base + (tl.load(entry + START) + token).to(tl.int64) * out.stride
+    if S.follows and not INTERPRETED:
+        gdc_wait()
     if visible <= S.top_k:
         every = tl.arange(0, S.room // 2)
         tl.store(chosen + every, tl.where(every < visible, every, -1), every < S.top_k)

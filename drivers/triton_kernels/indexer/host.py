@@ -84,7 +84,8 @@ def _score_constants(
 def _best_constants(setup: Setup[hal.Indexer]) -> best.Constants:
     machine = machine_of(setup.driver)
     found = tiles.best(machine, setup.spec.top_k, few_tokens=setup.role == "short")
-    return best.Constants(setup.spec.top_k, setup.spec.ratio, **found._asdict())
+    follows = machine.architecture == "sm_90"
+    return best.Constants(setup.spec.top_k, setup.spec.ratio, follows=follows, **found._asdict())
 
 
 def _width(spec: hal.Indexer, context: int) -> int:
@@ -185,6 +186,6 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
         scratch = self._scratch.views(workspace)["all"]
         found = scratch, plan.width
         for first, tokens, programs, cuts in plan.launches:
-            if plan.width:
-                plan.scorer.program(programs, *inputs, found, plan.table, (first, tokens), cuts)
+            # Also where it has nothing to score: the next reads the rows before it waits for this.
+            plan.scorer.program(programs, *inputs, found, plan.table, (first, tokens), cuts)
             self._keep_best(tokens, view(call.out), scratch, plan.width, plan.table, first)
