@@ -34,7 +34,7 @@ from .records import Packing
 
 MOST_SCANNED = 2048  # indices at a time
 MOST_RESIDENT = 4  # programs to a processor that splits are made for
-JOINED_VALUES = 8192  # that a program of `join_splits` loads at a time
+JOINED_VALUES = 2048  # by one program
 
 
 class Plan(NamedTuple):
@@ -135,14 +135,11 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
             "rows": ROWS,
         }
         self._attend = self.compile(kernel, sizes, **types)
-        self._joins = []
-        for at_once in tiles.FEW_SPLITS, tiles.MANY_SPLITS:
-            heads = max(1, JOINED_VALUES // (at_once * sizes.values.block))
-            tile = tiles.Tiles(pairs=heads, keys=at_once, warps=4, stages=1, registers=128)
-            joining = replace(self.sizes, **tile._asdict(), follows=sizes.chained)
-            self._joins.append(
-                (self.compile(join_splits, joining, **types), cdiv(spec.heads, heads))
-            )
+        heads = max(1, JOINED_VALUES // sizes.values.block)
+        tile = tiles.Tiles(pairs=heads, keys=0, warps=4, stages=1)
+        joining = replace(self.sizes, **tile._asdict(), follows=sizes.chained)
+        self._join = self.compile(join_splits, joining, **types)
+        self._joiners = cdiv(spec.heads, heads)  # programs for a token
         resident = min(self._most_resident, self._attend.resident(self.machine))
         self._at_once = resident * self.machine.processors
         self._bound = by_cache(caches, lambda cache: (view(cache["k"]), view(cache[values])))
@@ -162,8 +159,7 @@ class SplitAttention(TritonKernel[hal.SparseAttention]):
         outputs = view(call.out), lse, partial, table, splits
         self._attend(tokens * splits * self._by_split, *inputs, *outputs)
         if splits > 1:
-            join, by_token = self._joins[splits > tiles.FEW_SPLITS]
-            join(tokens * by_token, *outputs)
+            self._join(tokens * self._joiners, *outputs)
 
 
 def _tiles(setup: Setup[hal.SparseAttention]) -> tiles.Tiles | None:

@@ -30,6 +30,8 @@ from ..common.language import (
 from .language import Reader, cells_of, entries_at, find_token, reads_of
 from .records import Packing, load_bytes, load_narrow
 
+JOINED = tl.constexpr(4)  # splits at a time
+
 
 @dataclass(frozen=True)
 class Constants(Reader):
@@ -210,7 +212,7 @@ def attend_entries(
 def join_splits(
     out: Args, lse: Args, partial: Args, rows: Args, splits: tl.tensor, S: tl.constexpr
 ) -> None:
-    """A program owns `pairs` heads of one token, and loads `keys` splits at a time."""
+    """A program owns `pairs` heads of one token."""
     by_token: tl.constexpr = (S.heads + S.pairs - 1) // S.pairs
     number = tl.program_id(0) // by_token
     token = find_token(rows, number)
@@ -223,20 +225,16 @@ def join_splits(
     top = tl.full([S.pairs, 1], float("-inf"), tl.float32)
     total = tl.zeros([S.pairs, 1], tl.float32)
     result = tl.zeros([S.pairs, S.values.block], tl.float32)
-    for low in steps(0, splits, S.keys):
-        split = low + tl.arange(0, S.keys)[:, None, None]
-        cell, held = (
-            (number * splits + split) * S.heads + head[None, :, :],
-            (split < splits) & live[None, :, :],
-        )
-        own = tl.load(partial.log_totals + cell, held, float("-inf"))
-        source = partial.results + cell * S.values.count + column[None, :, :]
-        x = tl.load(source, held & (column < S.values.count)[None, :, :], 0.0)
-        new_top = tl.maximum(top, tl.max(own, 0))
-        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weight, shrink = tl.exp2(own - shift[None, :, :]), tl.exp2(top - shift)
-        top, total = new_top, total * shrink + tl.sum(weight, 0)
-        result = result * shrink + tl.sum(x * weight, 0)
+    for low in steps(0, splits, JOINED):
+        for i in tl.static_range(JOINED):
+            cell, held = (number * splits + low + i) * S.heads + head, when(low + i < splits, live)
+            own = tl.load(partial.log_totals + cell, held, float("-inf"))
+            source = partial.results + cell * S.values.count + column
+            x = tl.load(source, held & (column < S.values.count), 0.0)
+            new_top = tl.maximum(top, own)
+            shift = tl.where(new_top == float("-inf"), 0.0, new_top)
+            weight, shrink = tl.exp2(own - shift), tl.exp2(top - shift)
+            top, total, result = new_top, total * shrink + weight, result * shrink + x * weight
     total = tl.where(total == 0, 1.0, total)
     to = Targets(out, lse, partial, tl.full([], 1, tl.int32), token.at, number)
     store_results(to, head, column, live & (column < S.values.count), result * (1 / total), S)

@@ -35,8 +35,8 @@ MOST_UNROLLED = 1024  # a thread's multiplications for a block's scores, which t
 
 MOST_WAVES = 3  # of programs over the device, where entries are split
 MOST_SPLITS = 32
-FEW_SPLITS, MANY_SPLITS = 4, 16  # that the two forms of `join_splits` load at a time
 START_COST, JOIN_COST = 3, 2  # in the time of one block of keys
+JOINED_AT_THAT_COST = 16  # splits
 
 
 def tiles_for(machine: Machine, shape: Shape) -> Tiles | None:
@@ -73,9 +73,8 @@ def splits_for(programs: int, blocks: int, at_once: int) -> int:
 
     def duration(splits: int) -> int:
         waves = cdiv(programs * splits, at_once)
-        return waves * (cdiv(blocks, splits) + START_COST) + JOIN_COST * (splits > 1) * cdiv(
-            splits, MANY_SPLITS
-        )
+        joining = JOIN_COST * cdiv(splits, JOINED_AT_THAT_COST) if splits > 1 else 0
+        return waves * (cdiv(blocks, splits) + START_COST) + joining
 
     most = min(MOST_SPLITS, blocks, MOST_WAVES * at_once // max(programs, 1))
     return min(range(1, max(most, 1) + 1), key=duration)
