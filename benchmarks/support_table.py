@@ -94,7 +94,7 @@ def render(known: dict[str, Column]) -> str:
     columns = dict(sorted(known.items(), key=lambda item: (item[0].startswith("ex"), item[0])))
     jobs = JOBS | {job: job for c in known.values() for job in c["jobs"] if job not in JOBS}
     cells = [
-        [label, *(c["jobs"].get(job, "no") for c in columns.values())]
+        [label, *(c["jobs"].get(job, "not run") for c in columns.values())]
         for job, label in jobs.items()
     ]
     runs, kernels = [], []
