@@ -25,6 +25,7 @@ def install():
         library.define(name + schema)
         library.impl(name, function, "CompositeExplicitAutograd")
     linear.dispatch_cpu_unquantized_gemm = _use_torch_linear
+    linear.check_cpu_sgl_kernel = lambda *sizes: False  # an embedding's, on a processor with AMX
     cpu_moe.CPUUnquantizedExperts = cpu_moe.X86CPUUnquantizedExperts = Experts
     cpu_moe.ArmCPUUnquantizedExperts = Experts
     layernorm_guard.rmsnorm_fn = bailing_linear_attn.layernorm_fn = _gated_rms_norm
