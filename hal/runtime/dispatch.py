@@ -19,6 +19,7 @@ from hal.ops.base import Cache, Call, Spec
 from hal.ops.delta import DeltaCall
 from hal.ops.paged import PagedSpec, Write
 from hal.ops.span import SPAN
+from hal.ops.sparse import SparseAttention, SparseCall
 from hal.plugins.kernel import Kernel
 from hal.runtime.context import Context
 from hal.runtime.handles import NO_HANDLE
@@ -170,7 +171,8 @@ class Dispatcher:
         if layer.owner and isinstance(spec, PagedSpec) and spec.written(call)[0]:
             raise HalError(f"it reads the cache of {layer.owner.name!r}, so its keys must be None")
         if layer_set.takes_indices and self._host_checks and not driver.capturing():
-            check_indices(layer, call, self._live)
+            assert isinstance(spec, SparseAttention) and isinstance(call, SparseCall)
+            check_indices(spec, call, self._live)
         if layer_set.quantised and tokens:
             scales = {part: getattr(call, f"{part}_scale") for part in layer_set.quantised}
             graph = (self._lane.number, self._bucket) if driver.capturing() else None

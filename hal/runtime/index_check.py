@@ -1,17 +1,16 @@
 """Refusing an index that its token cannot see, where the host may look at it."""
 
-from typing import Any
-
 from hal.batch import Live
-from hal.cache.groups import Layer
 from hal.errors import HalError
+from hal.ops.sparse import SparseAttention, SparseCall
 from hal.utils.fields import spans
 
 
-def check_indices(layer: Layer, call: Any, live: Live) -> None:
+def check_indices(spec: SparseAttention, call: SparseCall, live: Live) -> None:
+    assert call.indices is not None
     highest = call.indices[: live.tokens].amax(1).cpu().numpy()
     positions = spans(live.past, live.new)
-    visible = (positions + 1) // layer.tokens_per_entry
+    visible = spec.visible(positions)
     if (unseen := highest >= visible).any():
         at = unseen.argmax()
         raise HalError(
