@@ -80,6 +80,16 @@ def silu(x: tl.tensor, nvidia: tl.constexpr) -> tl.tensor:
 
 
 @inline
+def prefetch(lines: tl.tensor) -> None:
+    """Bring them into the L2 cache of an NVIDIA GPU."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, is_pure=False,
+            pack=1,
+        )  # fmt: skip
+
+
+@inline
 def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small / 5))))

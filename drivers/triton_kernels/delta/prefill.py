@@ -50,20 +50,15 @@ class SegmentedPrefill(TritonDelta):
 
     roles = ("long",)
 
-    def allow_cuts(
-        self, sizes: PrefillShape, fewest: int = 3
-    ) -> tuple[tuple[int, ...], torch.dtype]:
-        """Settle how finely rows are cut for a scan of these sizes, and describe the summaries.
-
-        Fewer segments than `fewest` would save nothing.
-        """
+    def allow_cuts(self, sizes: PrefillShape) -> tuple[tuple[int, ...], torch.dtype]:
+        """Settle how finely rows are cut for a scan of these sizes, and describe the summaries."""
         self._values_padded = sizes.slices * sizes.value_block
         key_slices, remainder = divmod(sizes.key_block, sizes.value_block)
         # `most_segments` takes a map to cost what a state does.
         self._room = 0 if remainder else 2 * self.machine.processors
         self._room //= self.heads * (sizes.slices + key_slices)
         tokens = self.setup.limits.tokens
-        self._cuts = most_segments(self._room) >= fewest
+        self._cuts = most_segments(self._room) >= 3  # two would save nothing
         self._chain_sizes = replace(sizes, warps=4, stages=1)
         # A cut row has more than one span of tokens, so at most two segments for each.
         segments = 2 * min(most_segments(self._room), cdiv(tokens, 64)) * self._cuts

@@ -192,12 +192,14 @@ def delta_verify(
 
     if not S.bare:
         earlier = load_columns(old_writes, old, value, S.values)
+    squared = tl.sum(squares, 0)
     decay = tl.where((fresh | old)[:, None] if S.per_channel else fresh | old, decay, 0.0)
     if S.per_channel:
         pairs = load_columns(probes_at + S.key_block, live, tl.arange(0, S.ring), S.ring)
     else:
-        if S.wide:
-            diagonal = picked(pairs, age[:, None] == turn)
+        # The matrix unit rounds its sums down. Against a length that was summed elsewhere, every
+        # token would make the same error, and at β = 2 the state would keep them all.
+        squared = tl.where(asks, squared, picked(pairs, age[:, None] == turn))
         since = summed(in_base2(decay), S)
         until = tl.gather(since, tl.minimum(S.ring - new + turn, S.ring - 1), 0)
         x *= tl.exp2(until)[None, :]
@@ -205,11 +207,6 @@ def delta_verify(
     if not S.bare:
         x = _read(earlier, tl.where(old[:, None], pairs, 0.0), x, S)
 
-    squared = tl.sum(squares, 0)
-    if S.wide and not S.per_channel:
-        # The matrix unit rounds its sums down. Against a length that was summed elsewhere, every
-        # token would make the same error, and at β = 2 they would soon pass float16's bound.
-        squared = tl.where(asks, squared, diagonal)
     # A key's column becomes what its token writes, and a query's its output.
     scale = tl.rsqrt(squared + EPSILON)
     gain = tl.where(asks, tl.where(admitted, S.scale, float("nan")), -step * scale) * scale

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import triton.language as tl
 
 from ..common.checkpoint_language import load_cells, load_rounded, store_cells
-from ..common.language import Args, dot, inline, steps, when
+from ..common.language import Args, dot, inline, prefetch, steps, when
 from ..common.ring_language import at_head, inside, load_rows, store_position
 from .language import Shape, decay_cells, fading, halves, load_decays, precise, real, ring_cells
 
@@ -59,6 +59,17 @@ def load_remainder(
     cells, exists = _block(state, slot, head, key, value, S)
     exists = when(past > 0, exists)
     return load_cells(cells, exists, S) - load_rounded(cells, exists, S).to(tl.float32)
+
+
+@inline
+def _prefetch_remainder(
+    state: Args, slot: tl.tensor, head: tl.tensor, first: tl.tensor, S: tl.constexpr
+) -> None:
+    """No step has read the second plane, so each turn of a fold would wait for memory."""
+    key = tl.minimum(tl.arange(0, S.key_block), S.keys - 1).to(tl.int64)
+    rows = at_head(state, slot, head) + S.plane_stride + key * S.state_stride
+    for line in tl.static_range(0, S.value_block, 64):  # 128 bytes
+        prefetch(rows + tl.minimum(first + line, S.values - 1))
 
 
 @inline
@@ -141,6 +152,9 @@ def fold(
     block: tl.constexpr = min(S.fold_block, S.key_block)
     value, keep = first + tl.arange(0, S.value_block), past + new - drafts
     kept = (at >= position) & (at < keep)
+    if S.nvidia and S.plane_stride > 0:  # noqa: SIM102 - these are constants, and the next is not
+        if past > 0:
+            _prefetch_remainder(parts.state, source, head, first, S)
     u = real(tl.where(kept[None, :], u, 0.0), S)
     if not S.per_channel:
         carry, left = fading(tl.where(kept, decay, 0.0), S)

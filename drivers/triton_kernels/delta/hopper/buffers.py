@@ -197,13 +197,6 @@ def logarithm(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def reciprocal(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], gl.float32, is_pure=True, pack=1
-    )
-
-
-@gluon.jit
 def quotient(step: gl.tensor, square: gl.tensor) -> gl.tensor:
     """β over a key's squared length, to the last bit: at β = 2 an error grows by the token."""
     inverse = 1 / square
@@ -217,6 +210,15 @@ def rounded(x: gl.tensor) -> Args:
     return gl.inline_asm_elementwise(
         ROUND_PAIR, "=r,=r,=r,r,r", [x], (gl.bfloat16, gl.float32), is_pure=True, pack=2
     )
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """bfloat16 as float32. In assembly, so that the compiler keeps a narrowing that follows."""
+    return gl.inline_asm_elementwise(
+        "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=&r,=r,r", [x], gl.float32,
+        is_pure=False, pack=2,
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -334,20 +336,15 @@ def tile_of(held: Shared, number: gl.tensor, rows: gl.constexpr, width: gl.const
 
 
 @gluon.jit
-def hand_over(blocks: Args, buffers: Args, batch: gl.tensor, overshoot: gl.tensor) -> None:
-    """Give the carriers a batch's updates and mixes, as [piece, block, chunk] tiles."""
-    rows: gl.constexpr = blocks[0].shape[0]
-    width: gl.constexpr = blocks[0].shape[1]
-    solved, residues = of_batch(buffers.solved, batch), of_batch(buffers.residues, batch)
-    rests = ()
-    for block in gl.static_range(len(blocks)):
-        first, rest = rounded(blocks[block])
-        second, rest = rounded(rest)
-        tile_of(solved, block, rows, width).store(first)
-        tile_of(solved, len(blocks) + block, rows, width).store(second)
-        rests += (rest,)
+def hand_over(solved: gl.tensor, buffers: Args, batch: gl.tensor, overshoot: gl.tensor) -> None:
+    """Give the carriers a batch's updates and mixes, one piece above the other."""
+    rows: gl.constexpr = solved.shape[0]
+    width: gl.constexpr = solved.shape[1]
+    first, rest = rounded(solved)
+    second, rest = rounded(rest)
+    both = gl.join(first, second).permute(2, 0, 1).reshape([2 * rows, width])
+    tile_of(of_batch(buffers.solved, batch), 0, 2 * rows, width).store(both)
     if overshoot:
-        for block in gl.static_range(len(blocks)):
-            tile_of(residues, block, rows, width).store(rests[block].to(gl.bfloat16))
+        tile_of(of_batch(buffers.residues, batch), 0, rows, width).store(rest.to(gl.bfloat16))
     fence_async_shared()
     announce(buffers.filled, batch)

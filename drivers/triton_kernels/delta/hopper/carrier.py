@@ -139,9 +139,12 @@ def _updates_and_outputs(
     await_turn(values.arrived, turn)
     v = of_batch(values.tiles, turn).permute((1, 0)).load(accumulator(S.chunk))
     scales = _row(of_batch(buffers.scales, batch), chunk, 0, 2 * S.chunk, both)
+    carries = of_batch(buffers.carries, batch)
+    if not S.per_channel:
+        carry = _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF))
     keep_order()
     known, y = halves(warpgroup_mma_wait(0, deps=[total]) * scales)
-    x, carries = v.to(gl.float32) - known, of_batch(buffers.carries, batch)
+    x = v.to(gl.float32) - known
 
     low, high = state
     if S.per_channel:
@@ -151,7 +154,6 @@ def _updates_and_outputs(
         total, low, high = warpgroup_mma_wait(0, deps=[total, low, high])
         u, mixed = halves(total)
     else:
-        carry = _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF))
         early, late = halves(x)
         first = _start_block(early, buffers, at, 0, count, S)
         first, low = warpgroup_mma_wait(0, deps=[first, low * carry])

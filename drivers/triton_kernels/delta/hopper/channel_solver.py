@@ -46,12 +46,12 @@ from .buffers import (
     pieces,
     plain,
     quotient,
-    reciprocal,
     set_flag,
     stack,
     threads,
     unstack,
     vectors,
+    widened,
 )
 from .renamed import barrier, reinterpret
 
@@ -62,8 +62,8 @@ WRITES_TILE, TILES = gl.constexpr(2), gl.constexpr(3)
 CHANNELS = gl.constexpr(gl.BlockedLayout([1, 16, 2], [1, 1, 32], [2, 1, 2], [2, 1, 0]))
 HALVES = gl.constexpr(gl.BlockedLayout([1, 1, 16, 2], [1, 1, 1, 32], [2, 2, 1, 1], [3, 2, 1, 0]))
 ROUND = gl.constexpr(32)  # sums that the threads of a chunk add up at a time
-# Within these bounds on the sum of a chunk's gates and on a key's entries, k/d fits a float32.
-LEAST_GATES, LARGEST_KEY = gl.constexpr(-70.0), gl.constexpr(2.0**20)
+# Within these bounds on d_last and on the square of a key's entry, k/d fits a float32.
+LEAST_CARRY, LARGEST_SQUARE = gl.constexpr(2.0**-100), gl.constexpr(2.0**40)
 SHARES = gl.constexpr(gl.BlockedLayout([1, 4, 1], [1, 2, 16], [2, 1, 2], [2, 1, 0]))
 EXCHANGE = gl.constexpr(gl.SwizzledSharedLayout(4, 1, 8, [2, 1, 0]))
 SUMS = gl.constexpr(gl.SliceLayout(1, SHARES))
@@ -176,18 +176,19 @@ def _above(upper: gl.tensor, lower: gl.tensor) -> gl.tensor:
 def _taken(lines: Shared, dtype: gl.constexpr) -> gl.tensor:
     width: gl.constexpr = lines.shape[1] * 16 // dtype.primitive_bitwidth
     lines = reinterpret(lines, dtype, [2, CHUNK, width], plain(3))
-    return lines.slice(0, 2 * HALF, dim=2).load(CHANNELS).to(gl.float32)
+    return lines.slice(0, 2 * HALF, dim=2).load(CHANNELS)
 
 
 @gluon.jit
-def _take_gates(inputs: Args) -> gl.tensor:
+def _take_decays(inputs: Args) -> gl.tensor:
+    """Each token's own."""
     if inputs.gate_code == 0:
         gate = _taken(inputs.gates, gl.float32)
     elif inputs.gate_code == 1:
-        gate = _taken(inputs.gates, gl.bfloat16)
+        gate = _taken(inputs.gates, gl.bfloat16).to(gl.float32)
     else:
-        gate = _taken(inputs.gates, gl.float16)
-    return gate
+        gate = _taken(inputs.gates, gl.float16).to(gl.float32)
+    return gl.exp2(gate * LOG2E)
 
 
 @gluon.jit
@@ -218,29 +219,23 @@ def _tile(buffers: Args, batch: gl.tensor, number: gl.constexpr, S: gl.constexpr
 
 
 @gluon.jit
-def _carried(decay: Args) -> Args:
-    """d_i"""
-    found = ()
-    for i in gl.static_range(2 * CHUNK):
-        found += (decay[i] * found[i - 1] if i % CHUNK else decay[i],)
-    return found
-
-
-@gluon.jit
-def _times(a: Args, b: Args) -> gl.tensor:
-    return _tiles(a) * _tiles(b)
-
-
-@gluon.jit
 def _store_reads(
-    query: Args, key: Args, carried: Args, buffers: Args, batch: gl.tensor, S: gl.constexpr
-) -> None:
-    """d_i·k_i above d_i·q_i, and d_last."""
-    lasts = carried[CHUNK - 1], carried[2 * CHUNK - 1]
+    query: Args, key: Args, decay: Args, buffers: Args, batch: gl.tensor, S: gl.constexpr
+) -> Args:
+    """d_i·k_i above d_i·q_i, and d_last, which it also returns."""
+    reads, queries, lasts = (), (), ()
+    for parity in gl.static_range(2):
+        carried = gl.full([2, 64], 1.0, gl.float32, THREADS)
+        for i in gl.static_range(parity * CHUNK, (parity + 1) * CHUNK):
+            carried *= decay[i]
+            reads += (key[i] * carried,)
+            queries += (query[i] * carried,)
+        lasts += (carried,)
     of_batch(buffers.carries, batch).store(stack(lasts).reshape([2, 2 * HALF]))
-    reads, queries = pieces(_times(key, carried), 2), pieces(_times(query, carried), 2)
+    upper, lower = pieces(_tiles(reads), 2), pieces(_tiles(queries), 2)
     for piece in gl.static_range(2):
-        _tile(buffers, batch, piece, S).store(_above(reads[piece], queries[piece]))
+        _tile(buffers, batch, piece, S).store(_above(upper[piece], lower[piece]))
+    return lasts
 
 
 @gluon.jit
@@ -263,15 +258,17 @@ def _store_lengths(
 
 @gluon.jit
 def _pairs_by_factors(
-    query: Args, key: Args, decay: Args, exchange: Shared, buffers: Args, inputs: Args,
+    key: Args, decay: Args, lasts: Args, exchange: Shared, buffers: Args, inputs: Args,
     batch: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """d_ij is d_i over d_j, so the pairs are a product of the reads with k_j/d_j."""
-    carried, raised, writes = _carried(decay), (), ()
-    _store_reads(query, key, carried, buffers, batch, S)
-    for j in gl.static_range(2 * CHUNK):
-        raised += (key[j] * reciprocal(carried[j]),)
-        writes += (raised[j] * carried[j | (CHUNK - 1)],)
+    writes, raised = (), ()
+    for parity in gl.static_range(1, -1, -1):
+        left, inverse = gl.full([2, 64], 1.0, gl.float32, THREADS), 1 / lasts[parity]
+        for j in gl.static_range((parity + 1) * CHUNK - 1, parity * CHUNK - 1, -1):
+            writes = (key[j] * left,) + writes  # noqa: RUF005 (Triton has no starred items)
+            raised = (writes[0] * inverse,) + raised  # noqa: RUF005
+            left *= decay[j]
     _store_pieces(raised, reinterpret(exchange, gl.bfloat16, [8 * CHUNK, HALF], TILE))
     fence_async_shared()
     barrier()
@@ -297,7 +294,6 @@ def _pairs_by_tokens(
     query: Args, key: Args, decay: Args, exchanges: Args, buffers: Args, inputs: Args,
     batch: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    _store_reads(query, key, _carried(decay), buffers, batch, S)
     even, odd, shares, taken = (), (), (), ()
     for i in gl.static_range(CHUNK):
         even = [x * decay[i] for x in even] + (key[i],)
@@ -325,24 +321,29 @@ def solve(buffers: Args, inputs: Args, work: Args, S: gl.constexpr) -> None:
         exchanges += (gl.allocate_shared_memory(gl.float32, [2, 64, ROUND], EXCHANGE),)
     for batch in range(work.heads * work.batches):
         await_turn(inputs.loaded, batch)
-        gates, keys = _take_gates(inputs), _taken(inputs.keys, gl.bfloat16)
-        query, step = _columns(_taken(inputs.queries, gl.bfloat16)), inputs.steps.load(SUMS)
+        decay, step = _columns(_take_decays(inputs)), inputs.steps.load(SUMS)
+        queries = widened(_taken(inputs.queries, gl.bfloat16))
+        keys = widened(_taken(inputs.keys, gl.bfloat16))
         announce(inputs.taken, batch)
-        extreme = (gl.sum(gates, 1) < LEAST_GATES) | (gl.max(gl.abs(keys), 1) > LARGEST_KEY)
-        unfit = extreme | overshoots(buffers, batch)
-        factored = gl.max(unfit.to(gl.int32).reshape([256]), 0) == 0
-        decay, key, shares = _columns(gl.exp2(gates * LOG2E)), _columns(keys), ()
+        query, key, shares = _columns(queries), _columns(keys), ()
         for i in gl.static_range(CHUNK):
             shares += (_product(key, i, key[i], key[CHUNK + i]),)
+        huge = gl.convert_layout(gl.max(stack(shares), 2), THREADS, True) > LARGEST_SQUARE
         for i in gl.static_range(CHUNK):
             shares += (_product(query, i, query[i], query[CHUNK + i]),)
         square = _added_up(_exchanged(shares, exchanges[0])) + EPSILON
         await_earlier(buffers.freed, batch, S.slots)
         _store_lengths(square, step, buffers, inputs, batch, S)
+        queries, keys = queries.to(gl.bfloat16), keys.to(gl.bfloat16)  # or the reads would spill
+        lasts = _store_reads(query, key, decay, buffers, batch, S)
+        unfit = huge | (gl.minimum(lasts[0], lasts[1]) < LEAST_CARRY) | overshoots(buffers, batch)
+        factored = gl.max(unfit.to(gl.int32).reshape([128]), 0) == 0
         set_flag(of_batch(inputs.factored, batch), factored)
+        key = _columns(widened(keys))
         if factored:
-            _pairs_by_factors(query, key, decay, exchanges[1], buffers, inputs, batch, S)
+            _pairs_by_factors(key, decay, lasts, exchanges[1], buffers, inputs, batch, S)
         else:
+            query = _columns(widened(queries))
             _pairs_by_tokens(query, key, decay, exchanges, buffers, inputs, batch, S)
         announce(inputs.summed, batch)
 
@@ -368,7 +369,7 @@ def _finish_batch(
             mix += pairs[_place(i, 1, factored) + j] * updates[j]
         mixes += (mix * query_scale[i],)
     solved = stack(updates + mixes).reshape([2 * CHUNK, 32])
-    hand_over((solved,), buffers, batch, overshoots(buffers, batch))
+    hand_over(solved, buffers, batch, overshoots(buffers, batch))
 
 
 @gluon.jit

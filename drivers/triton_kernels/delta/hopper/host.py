@@ -14,11 +14,12 @@ from ....machine import machine_of
 from ...common.program import INTERPRETED, RELEASE, cdiv, checks_of, view
 from ...common.ring import layout_of
 from ..prefill import Launch, Plan, Scan, SegmentedPrefill
-from ..prefill_segments import WHOLE
+from ..prefill_segments import LEAST_SAVING, WHOLE
 
 GLUON_RELEASES = (3, 6), (3, 8), (3, 9)  # its interface changes, so each new one needs a check
 HEAD_SIZE = 128
 START_COST = 200  # of a program: the tokens that it could have run in the time it takes to start
+HALVED_TIME = 0.65  # of a program with half of a head's values, against one with all
 SHORT_ROW = 512  # tokens; on rows of 2,048, a program for each head was the faster
 
 
@@ -65,9 +66,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
         self._sizes = [
             self.constants(Constants, warps=4, stages=1, **tiles._asdict()) for tiles in found
         ]
-        # Halving the heads saves as much as three segments do.
-        fewest = 3 if self.spec.per_channel else 4
-        self._scratch = Scratch(summaries=self.allow_cuts(self._sizes[0], fewest))
+        self._scratch = Scratch(summaries=self.allow_cuts(self._sizes[0]))
         self.workspace = self._scratch.bytes
 
     def bind(self, caches: Sequence[Cache]) -> None:
@@ -94,10 +93,15 @@ class HopperDeltaPrefill(SegmentedPrefill):
         return min((n for n in (1, 2, 4) if self.heads % n == 0), key=duration)
 
     def plan(self, rows: Rows) -> tuple[Plan, bool, int]:
-        """Heads are halved, which nearly doubles their pace, where processors would else idle."""
+        """Heads are halved, which quickens them, where processors would else idle."""
         plan, processors = self.segmented(rows), self.machine.processors
         if plan.span != WHOLE.value:
-            return plan, 2 * ((plan.tokens - 1) // plan.span) * self.heads <= processors, 1
+            halved = 2 * ((plan.tokens - 1) // plan.span) * self.heads <= processors
+            uncut = 1 if self.spec.per_channel else HALVED_TIME  # a token's time, and so the next
+            resumed = uncut if halved else 1
+            if plan.longest * uncut - plan.span * (1 + resumed) >= LEAST_SAVING:
+                return plan, halved, 1
+            plan = plan._replace(span=WHOLE.value)
         halved = plan.longest * processors > 1.25 * plan.tokens * self.heads
         if halved or plan.longest > SHORT_ROW:
             return plan, halved, 1

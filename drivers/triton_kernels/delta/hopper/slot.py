@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.checkpoint_language import load_cells, store_cells
-from ...common.language import NEW, PAST, SLOT, SOURCE, Args
+from ...common.language import NEW, PAST, SLOT, SOURCE, Args, prefetch
 from ...common.ring_language import POSITION_TILE, admits_tile, at_head, load_position
 from ...common.span_language import report, store_span
 from ..language import ring_cells
@@ -87,11 +87,7 @@ def prefetch_state(parts: Args, row: Args, first: gl.tensor, S: gl.constexpr) ->
     cells = at_head(parts.state, row.source, row.head + 1) + first + key * S.state_stride
     if row.past > 0:
         for line in gl.static_range(2):  # of each plane, or of each half of the values
-            gl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l",
-                [cells + line * (S.plane_stride if S.plane_stride > 0 else HALF // 2)], gl.int32,
-                is_pure=False, pack=1,
-            )  # fmt: skip
+            prefetch(cells + line * (S.plane_stride if S.plane_stride > 0 else HALF // 2))
 
 
 @gluon.jit

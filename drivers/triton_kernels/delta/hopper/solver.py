@@ -3,7 +3,7 @@
 A chunk is two blocks of tokens, and A has only the overlaps within a block. The updates and the
 mixes are the rows of [I; q·k^T]·(I + A)^-1, with the overlaps between the blocks in place of I's
 zeros below the diagonal. From those, a carrier corrects the second block's x by the first's. That
-costs it one more product, and halves the substitution.
+costs it one more product, and halves the work here.
 
 Each thread finds one row, by substitution in float32. The decays of a head factor out of the
 system, and are applied after it.
@@ -233,9 +233,9 @@ def _substituted(row: Args, products: Shared, gains: Shared) -> Args:
 
 @gluon.jit
 def _by_block(columns: Args) -> gl.tensor:
-    """With rows in the order [chunk, block, kind, token]."""
-    rows = stack(columns).reshape([2, 2, 2, BLOCK, BLOCK]).permute(0, 2, 1, 3, 4)
-    return rows.reshape([128, BLOCK])
+    """With rows in the order [the columns' block, chunk, the row's block, kind, token]."""
+    rows = stack(columns).reshape([2, 2, 2, BLOCK, 2, BLOCK]).permute(4, 0, 2, 1, 3, 5)
+    return rows.reshape([256, BLOCK])
 
 
 @gluon.jit
@@ -281,5 +281,4 @@ def solve(buffers: Args, inputs: Args, work: Args, own: gl.constexpr, S: gl.cons
         until = gl.where(thread >= BLOCK, reading, total), gl.where(mixes, reading, total)
         for j in gl.static_range(CHUNK):  # where the row is 0, the factor must stay finite
             decayed += (row[j] * gl.exp2(gl.minimum(until[j // BLOCK] - origin[j], 127.0)),)
-        blocks = _by_block(decayed[:BLOCK]), _by_block(decayed[BLOCK:])
-        hand_over(blocks, buffers, batch, overshoot)
+        hand_over(_by_block(decayed), buffers, batch, overshoot)
