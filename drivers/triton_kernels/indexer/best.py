@@ -14,9 +14,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from ..common.language import INTERPRETED, NEW, PACKED, PAST, START, Args, entry_of, inline, steps
+from ..common.language import INTERPRETED, Args, inline, steps
+from ..common.token_language import find_token
 
-SCANNED = tl.constexpr(256)  # rows at a time
 BYTE, WORD = tl.constexpr(8), tl.constexpr(32)  # entries whose marks share one
 RUN = tl.constexpr(4)  # neighbours that are one load
 LEAST_RANK = tl.constexpr(8)  # of the floor in the sample; a lesser one says too little
@@ -225,31 +225,16 @@ def _keep_best(
     tl.store(target + above + tl.minimum(tied, open_places), entries, kept)
 
 
-@inline
-def _row_of(rows: Args, token: tl.tensor) -> tl.tensor:
-    """The row that has this one of the rows' tokens, or their number if none has."""
-    found = tl.zeros([], tl.int32)
-    for first in steps(0, rows.length, SCANNED):
-        row = first + tl.arange(0, SCANNED)
-        entry, listed = entry_of(rows, row), row < rows.length
-        end = tl.load(entry + PACKED, listed, 0) + tl.load(entry + NEW, listed, 0)
-        found += tl.sum((listed & (end <= token)).to(tl.int32), 0)
-    return found
-
-
 @triton.jit
 def keep_best(
     out: Args, scratch: tl.tensor, width: tl.tensor, rows: Args, first: tl.tensor, S: tl.constexpr
 ) -> None:
     """`scratch` has `width` scores for each program, then their candidates, then their marks."""
     place = tl.program_id(0)
-    row = _row_of(rows, first + place)
-    if row >= rows.length:
+    token = find_token(rows, first + place)
+    if not token.exists:
         return
-    entry = entry_of(rows, row)
-    token = first + place - tl.load(entry + PACKED)
-    visible = (tl.load(entry + PAST) + token + 1) // S.ratio
-    chosen = out.base + (tl.load(entry + START) + token).to(tl.int64) * out.stride
+    visible, chosen = (token.position + 1) // S.ratio, out.base + token.at * out.stride
     if S.follows and not INTERPRETED:
         gdc_wait()
     if visible <= S.top_k:

@@ -27,7 +27,8 @@ from ..common.language import (
     steps,
     when,
 )
-from .language import Reader, cells_of, entries_at, find_token, reads_of
+from ..common.token_language import find_token
+from .language import Reader, cells_of, entries_at, reads_of
 from .records import Packing, load_bytes, load_narrow
 
 JOINED = tl.constexpr(4)  # splits at a time

@@ -19,7 +19,8 @@ from ..attention.pages import part_type, part_view
 from ..common.arguments import Tokens
 from ..common.language import LOG2E, Args, inline, load_floats, narrow, steps
 from ..common.program import HEAD_FLOATS, ROWS, TritonKernel, by_cache, cdiv, padded, view_type
-from .language import cells_of, find_token
+from ..common.token_language import find_token
+from .language import cells_of
 
 TILE = 2048  # elements
 MOST_TOKENS = 32  # of a group at a time

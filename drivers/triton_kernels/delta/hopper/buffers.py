@@ -9,18 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from ...common.hopper import Shared, accumulator, announce, async_load, of_batch, plain, reinterpret
 from ...common.language import Args
 from ..prefill_language import PrefillShape
-from .renamed import async_load, barrier, reinterpret
 
-Shared: TypeAlias = gl.shared_memory_descriptor
 Descriptor: TypeAlias = tma.tensor_descriptor
 
 HALF = gl.constexpr(64)  # of a head's keys, or of its values
 BLOCK = gl.constexpr(16)  # tokens whose system a solver inverts
-TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 NARROW_TILE = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=64, element_bitwidth=16))
 # Two floats as bfloat16, and what is left of each. The compiler would convert them one by one, on
 # a slower unit.
@@ -79,17 +77,6 @@ class Values(NamedTuple):
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
-
-
-@gluon.constexpr_function
-def plain(rank: int) -> Any:
-    """Row after row, without a swizzle."""
-    return gl.SwizzledSharedLayout(1, 1, 1, list(reversed(range(rank))))
-
-
-@gluon.constexpr_function
 def threads(warps: int, columns: int = 0) -> Any:
     """[chunk, thread], for one warp or four. With `columns`, each thread holds that many."""
     lanes, split = ([2, 16], [1, 1]) if warps == 1 else ([1, 32], [2, 2])
@@ -107,14 +94,6 @@ def with_head(layout: Any) -> Any:
 @gluon.constexpr_function
 def log2(size: int) -> int:
     return size.bit_length() - 1
-
-
-@gluon.jit
-def barriers(count: gl.constexpr, arrivals: gl.constexpr) -> Shared:
-    found = gl.allocate_shared_memory(gl.int64, [count, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(count):
-        mbarrier.init(found.index(i), count=arrivals)
-    return found
 
 
 @gluon.jit
@@ -259,32 +238,6 @@ def fetch(
 ) -> None:  # fmt: skip
     corner = [head.to(gl.int32), token, channel]
     async_load(source, corner, arrived, as_block(tile, source))
-
-
-@gluon.jit
-def of_batch(ring: Shared, number: gl.tensor) -> Shared:
-    return ring.index((gl.cast(number, gl.uint32) % ring.shape[0]).to(gl.int32))
-
-
-@gluon.jit
-def await_turn(ring: Shared, number: gl.tensor) -> None:
-    """Wait at a ring of barriers until this batch or chunk has passed."""
-    lap = gl.cast(number, gl.uint32) // ring.shape[0]
-    mbarrier.wait(of_batch(ring, number), (lap & 1).to(gl.int32))
-
-
-@gluon.jit
-def await_earlier(ring: Shared, batch: gl.tensor, back: gl.constexpr) -> None:
-    """The same for the batch this far back, if there is one."""
-    if batch >= back:
-        await_turn(ring, batch - back)
-
-
-@gluon.jit
-def announce(ring: Shared, number: gl.tensor) -> None:
-    """Once every warp of the partition has come here."""
-    barrier()
-    mbarrier.arrive(of_batch(ring, number))
 
 
 @gluon.jit

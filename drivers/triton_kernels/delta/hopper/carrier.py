@@ -17,31 +17,34 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ...common.hopper import (
+    TILE,
+    Shared,
+    accumulator,
+    announce,
+    async_store,
+    await_turn,
+    barriers,
+    of_batch,
+    reinterpret,
+)
 from ...common.language import Args
 from .buffers import (
     BLOCK,
     HALF,
-    TILE,
-    Shared,
     Values,
-    accumulator,
-    announce,
     as_block,
-    await_turn,
-    barriers,
     beside,
     described,
     fetch,
     halves,
     keep_order,
-    of_batch,
     of_chunk,
     overshoots,
     pieces,
     tile_of,
 )
 from .channel_solver import TILES, WRITES_TILE
-from .renamed import async_store, reinterpret
 from .slot import admission, initial_state, leave_state, prefetch_state
 
 HELD_TOKENS = gl.constexpr(128)  # of v and y, which is room for half of a carrier's state too

@@ -19,19 +19,25 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...common.arguments import Tokens
-from ...common.language import LOG2E, Args
-from ..language import EPSILON, load_steps
-from .buffers import (
-    HALF,
-    NARROW_TILE,
+from ...common.hopper import (
     TILE,
-    Buffers,
     Shared,
     accumulator,
     announce,
     await_earlier,
     await_turn,
+    barrier,
     barriers,
+    of_batch,
+    plain,
+    reinterpret,
+)
+from ...common.language import LOG2E, Args
+from ..language import EPSILON, load_steps
+from .buffers import (
+    HALF,
+    NARROW_TILE,
+    Buffers,
     broadcast,
     described,
     fetch,
@@ -41,10 +47,8 @@ from .buffers import (
     is_set,
     keep_order,
     note_overshoot,
-    of_batch,
     overshoots,
     pieces,
-    plain,
     quotient,
     set_flag,
     stack,
@@ -53,7 +57,6 @@ from .buffers import (
     vectors,
     widened,
 )
-from .renamed import barrier, reinterpret
 
 CHUNK = gl.constexpr(16)
 THREADS, COLUMNS = gl.constexpr(threads(4)), gl.constexpr(threads(1))

@@ -6,13 +6,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.checkpoint_language import load_cells, store_cells
+from ...common.hopper import Shared, accumulator, barrier, reinterpret
 from ...common.language import NEW, PAST, SLOT, SOURCE, Args, prefetch
 from ...common.ring_language import POSITION_TILE, admits_tile, at_head, load_position
 from ...common.span_language import report, store_span
 from ..language import ring_cells
 from ..prefill_segments import summary_size
-from .buffers import HALF, Shared, accumulator
-from .renamed import barrier, reinterpret
+from .buffers import HALF
 
 # A half of the state, [values, keys], as a slot stores it, and on its way between that layout and
 # an accumulator's.

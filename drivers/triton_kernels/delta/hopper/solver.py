@@ -19,6 +19,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ...common.hopper import (
+    TILE,
+    Shared,
+    accumulator,
+    announce,
+    await_earlier,
+    await_turn,
+    barrier,
+    barriers,
+    of_batch,
+    plain,
+    reinterpret,
+)
 from ...common.language import Args
 from ...common.ring_language import in_base2
 from ..language import EPSILON, load_decays, load_steps
@@ -26,14 +39,7 @@ from .buffers import (
     BLOCK,
     HALF,
     NARROW_TILE,
-    TILE,
     Buffers,
-    Shared,
-    accumulator,
-    announce,
-    await_earlier,
-    await_turn,
-    barriers,
     broadcast,
     broadcast_four,
     described,
@@ -44,17 +50,14 @@ from .buffers import (
     keep_order,
     logarithm,
     note_overshoot,
-    of_batch,
     of_chunk,
     overshoots,
-    plain,
     quotient,
     stack,
     threads,
     unstack,
     vectors,
 )
-from .renamed import barrier, reinterpret
 
 CHUNK = gl.constexpr(32)
 THREADS = gl.constexpr(threads(4))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...common.hopper import TILE, barriers, plain
 from ...common.language import Args
-from ...delta.hopper.buffers import TILE, barriers, plain
 from ..attention_kernel import Constants as PortableConstants
 
 HEADS = KEYS = gl.constexpr(64)  # of a program, and of a block

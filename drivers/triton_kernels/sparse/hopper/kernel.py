@@ -14,10 +14,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_launch_dependents
 
+from ...common.hopper import accumulator, announce, await_earlier, await_turn, barrier, of_batch
 from ...common.language import LOG2E, Args, at_token, load_floats
-from ...delta.hopper.buffers import accumulator, announce, await_earlier, await_turn, of_batch
+from ...common.token_language import SCANNED_ROWS, row_of, token_of
 from ..attention_kernel import Targets, own_share, store_log_totals, store_results
-from ..language import SCANNED_ROWS, reads_of, row_of, token_of
+from ..language import reads_of
 from .buffers import HALF, HEADS, KEYS, STAGES, allocate, by_vector
 from .loader import load, start_copying
 
@@ -88,7 +89,7 @@ def _score(
     result = gl.zeros([HEADS, HALF], gl.float32, accumulator(HALF))
     async_copy.wait_group(0)  # the queries
     fence_async_shared()
-    gl.thread_barrier()
+    barrier()
 
     for block in range(blocks):
         await_turn(buffers.filled, block)

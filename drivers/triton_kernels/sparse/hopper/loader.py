@@ -11,8 +11,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
+from ...common.hopper import announce, async_gather, await_earlier, of_batch, reinterpret
 from ...common.language import Args
-from ...delta.hopper.buffers import announce, await_earlier, of_batch
 from ..language import cells_of, entries_at
 from .buffers import HALF, KEYS, STAGES, TAIL, by_vector
 
@@ -53,12 +53,10 @@ def start_copying(
     columns: gl.constexpr = gl.SliceLayout(0, vectors.type.layout.parent)
     for half in gl.static_range(2):
         source = vectors[:, None] + (half * HALF + gl.arange(0, HALF, columns))[None, :]
-        async_copy.async_copy_global_to_shared(
-            target.halves.index(2 * stage + half), source, held[:, None]
-        )
+        async_gather(target.halves.index(2 * stage + half), source, held[:, None])
     if S.has_tail:
         source = vectors[:, None] + (2 * HALF + gl.arange(0, TAIL, columns))[None, :]
-        async_copy.async_copy_global_to_shared(target.tails.index(stage), source, held[:, None])
+        async_gather(target.tails.index(stage), source, held[:, None])
     async_copy.commit_group()
 
 
@@ -87,10 +85,10 @@ def _fetch(records: gl.tensor, held: gl.tensor, S: gl.constexpr) -> Args:
 def _store_tile(keys: Args, stage: gl.tensor, tile: gl.constexpr, words: gl.tensor) -> None:
     in_halves: gl.constexpr = 2 * HALF // TILE_CHANNELS
     if tile < in_halves:
-        tiles = keys.halves._reinterpret(gl.int32, [STAGES * in_halves, KEYS, 32], TILE_WORDS)
+        tiles = reinterpret(keys.halves, gl.int32, [STAGES * in_halves, KEYS, 32], TILE_WORDS)
         tiles.index(stage * in_halves + tile).store(words)
     else:
-        keys.tails._reinterpret(gl.int32, [STAGES, KEYS, 32], TILE_WORDS).index(stage).store(words)
+        reinterpret(keys.tails, gl.int32, [STAGES, KEYS, 32], TILE_WORDS).index(stage).store(words)
 
 
 @gluon.jit
