@@ -67,7 +67,7 @@ SHAPES = {
 @pytest.mark.parametrize(("spec", "dtype", "page_size"), SHAPES.values(), ids=SHAPES)
 def test_a_mixed_batch(gpu, spec, dtype, page_size):
     edge = spec.top_k * spec.ratio  # tokens before it need no scores
-    sequences = [integers(spec, length) for length in (700, edge + 5, 2, 300, 333)]
+    sequences = [integers(spec, length) for length in (1300, edge + 5, 2, 300, 333)]
     assert_selects(gpu, spec, sequences, [1, 7, 2, 3, 5], dtype, page_size)
 
 
@@ -108,9 +108,10 @@ def hard_scores(length, runs=64):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", hard_scores(1))
-def test_hard_scores(gpu, name):
+@pytest.mark.parametrize("length", [801, 1501], ids=["few", "sampled"])
+def test_hard_scores(gpu, name, length):
     """The key's first channel is the score, and one row negates it."""
-    spec, length = hal.Indexer(1, 1, 40), 800
+    spec = hal.Indexer(1, 1, 40)
     k = hard_scores(length)[name][:, None]
     sequences = [(torch.ones(length, 1, 1), k, torch.full((length, 1), w)) for w in (1.0, -1.0)]
     assert_selects(gpu, spec, sequences, [1, 1], torch.float32, page_size=64)

@@ -5,6 +5,7 @@
 3. These candidates are listed in order, and a search finds the best of them in registers. Where
    they are too many for that, as when most are tied, they join the best so far in several rounds.
 
+Few scores need no sample: the search runs on them all, and only a tie needs the last step.
 So the sample decides only how long it takes. Nothing depends on the order in which threads run.
 """
 
@@ -29,10 +30,12 @@ NAN_RANK, NO_RANK = tl.constexpr(0x7F800001), tl.constexpr(-0x7FFFFFFF)
 class Constants:
     top_k: int
     ratio: int
+    few: int  # scores that all fit in registers; at least `room`
     room: int  # candidates in a round; at least twice `top_k`, and under 2^16
     sample: int  # scores
     marked: int  # bytes that a thread makes at a time
     listed: int  # words that it reads at a time
+    dense: int  # words that the program reads at a time, of few scores
     threads: int
     warps: int
     registers: int
@@ -119,12 +122,24 @@ def _sample(scores: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> tl.tensor
 
 
 @inline
-def _block(scores: tl.tensor, first: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> Args:
+def _bytes(scores: tl.tensor, byte: tl.tensor, visible: tl.tensor) -> Args:
     """The scores of some bytes of marks, in two halves, so that a thread makes whole bytes. Past
     the last byte they repeat it."""
-    byte = tl.minimum(first + tl.arange(0, S.marked * S.threads), (visible - 1) // BYTE)
+    byte = tl.minimum(byte, (visible - 1) // BYTE)
     source = scores + byte[:, None] * BYTE + tl.arange(0, RUN)[None, :]
     return tl.load(source), tl.load(source + RUN)
+
+
+@inline
+def _store_marks(
+    halves: Args, floor: tl.tensor, marks: tl.tensor, byte: tl.tensor, visible: tl.tensor
+) -> None:
+    """Set a bit for each score that is not below the floor. Those after the last are arbitrary."""
+    bit, lower, upper = tl.arange(0, RUN)[None, :], halves[0], halves[1]
+    bits = tl.where(lower < floor, 0, 1 << bit) | tl.where(upper < floor, 0, 1 << (bit + RUN))
+    byte = tl.max_contiguous(byte, 1)  # stay unpacked
+    target = marks.to(tl.pointer_type(tl.uint8)) + byte
+    tl.store(target, tl.sum(bits, 1).to(tl.uint8), byte < tl.cdiv(visible, BYTE))
 
 
 @inline
@@ -132,18 +147,11 @@ def _mark(
     scores: tl.tensor, block: Args, marks: tl.tensor, visible: tl.tensor, floor: tl.tensor,
     S: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Set a bit for each score that is not below the floor. Those after the last are arbitrary.
-
-    `block` is the first. Each is loaded a turn ahead, or the assembler would wait for every load.
-    """
-    bit, size = tl.arange(0, RUN)[None, :], tl.cdiv(visible, BYTE)
-    lower, upper = block
-    for first in steps(0, size, S.marked * S.threads):
-        bits = tl.where(lower < floor, 0, 1 << bit) | tl.where(upper < floor, 0, 1 << (bit + RUN))
-        byte = tl.max_contiguous(first + tl.arange(0, S.marked * S.threads), 1)  # stay unpacked
-        target = marks.to(tl.pointer_type(tl.uint8)) + byte
-        tl.store(target, tl.sum(bits, 1).to(tl.uint8), byte < size)
-        lower, upper = _block(scores, first + S.marked * S.threads, visible, S)
+    """`block` is the first. Each is loaded a turn ahead, or the assembler would wait for it."""
+    size: tl.constexpr = S.marked * S.threads
+    for first in steps(0, tl.cdiv(visible, BYTE), size):
+        _store_marks(block, floor, marks, first + tl.arange(0, size), visible)
+        block = _bytes(scores, first + size + tl.arange(0, size), visible)
 
 
 @inline
@@ -161,6 +169,33 @@ def _sums_before(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @inline
+def _load_marks(marks: tl.tensor, word: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    left = visible - word * WORD
+    seen = tl.where(left < WORD, (1 << (left & (WORD - 1))) - 1, -1)
+    return (tl.load(marks + word, left > 0, 0) & seen).to(tl.uint32, bitcast=True)
+
+
+@inline
+def _list_few(
+    marks: tl.tensor, visible: tl.tensor, target: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """As `_list`, for the first `top_k`. Among few scores marks are dense, so a warp takes a word
+    at a time, and its stores lie side by side."""
+    count = tl.zeros([], tl.int32)
+    own = (1 << tl.arange(0, WORD)[:, None]).to(tl.uint32, bitcast=True)
+    for low in steps(0, tl.cdiv(visible, WORD), S.dense):
+        word = low + tl.arange(0, S.dense)
+        bits = _load_marks(marks, word, visible)
+        counts = _count_bits(bits)
+        before = count + tl.cumsum(counts, 0) - counts
+        cell = before[None, :] + _count_bits(bits[None, :] & (own - 1))
+        entry = word[None, :] * WORD + tl.arange(0, WORD)[:, None]
+        tl.store(target + cell, entry, ((bits[None, :] & own) != 0) & (cell < S.top_k))
+        count += tl.sum(counts, 0)
+    return count
+
+
+@inline
 def _list(
     marks: tl.tensor, visible: tl.tensor, first: tl.tensor, most: tl.tensor, cells: tl.tensor,
     S: tl.constexpr,
@@ -170,9 +205,7 @@ def _list(
     count = tl.zeros([], tl.int32)
     for low in steps(0, tl.cdiv(visible, WORD), S.listed * S.threads):
         word = low + _by_thread(S.listed, S)
-        left = visible - word * WORD
-        seen = tl.where(left < WORD, (1 << (left & (WORD - 1))) - 1, -1)
-        bits = (tl.load(marks + word, left > 0, 0) & seen).to(tl.uint32, bitcast=True)
+        bits = _load_marks(marks, word, visible)
         counts = _count_bits(bits)
         before, total = _sums_before(counts)
         cell = count - first + before
@@ -195,7 +228,8 @@ def _find_candidates(
     wanted = tl.maximum(aim * S.sample // visible, LEAST_RANK)
     count = tl.zeros([], tl.int32)
     while count < S.top_k:
-        sample, block = _sample(scores, visible, S), _block(scores, 0, visible, S)
+        sample = _sample(scores, visible, S)
+        block = _bytes(scores, tl.arange(0, S.marked * S.threads), visible)
         cut = _cut(_ranks(sample), S.sample, tl.minimum(wanted, S.sample), wanted // 8)
         floor = tl.where(wanted < S.sample, _score(cut), float("-inf"))
         _mark(scores, block, marks, visible, floor, S)
@@ -203,6 +237,18 @@ def _find_candidates(
         count = _list(marks, visible, 0, S.room, cells, S)
         wanted *= 2
     return count
+
+
+@inline
+def _mark_best(scores: tl.tensor, marks: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> None:
+    """Of few scores, mark the best `top_k` and those that are tied with the last of them."""
+    byte = tl.arange(0, S.few // BYTE)
+    entry = byte[:, None] * BYTE + tl.arange(0, RUN)[None, :]
+    lower, upper = _bytes(scores, byte, visible)
+    lower = tl.where(entry < visible, _ranks(lower), NO_RANK)
+    upper = tl.where(entry + RUN < visible, _ranks(upper), NO_RANK)
+    cut = _cut(tl.join(lower, upper), visible, tl.full([], S.top_k, tl.int32), 0)
+    _store_marks((lower, upper), cut, marks, byte, visible)
 
 
 @inline
@@ -246,9 +292,13 @@ def keep_best(
     ints = scratch.to(tl.pointer_type(tl.int32)) + places * width
     cells = ints + place * S.room
     marks = ints + places * S.room + place * tl.multiple_of(width // WORD, 8)
-    count = visible
-    if visible <= S.room:
-        tl.store(cells + tl.arange(0, S.room), tl.arange(0, S.room))
+    if visible <= S.few:
+        _mark_best(scores, marks, visible, S)
+        tl.debug_barrier()
+        count = _list_few(marks, visible, chosen, S)
+        if count == S.top_k:
+            return
+        _list(marks, visible, 0, S.room, cells, S)
     else:
         count = _find_candidates(scores, marks, visible, cells, S)
     tl.debug_barrier()

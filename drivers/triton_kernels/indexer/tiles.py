@@ -21,10 +21,12 @@ class ScoreTiles(NamedTuple):
 
 
 class BestTiles(NamedTuple):
+    few: int
     room: int
     sample: int
     marked: int
     listed: int
+    dense: int
     threads: int
     warps: int
     registers: int
@@ -60,4 +62,7 @@ def best(machine: Machine, top_k: int, few_tokens: bool) -> BestTiles:
     room, lanes = 2 * padded(top_k, 128), 32 if machine.nvidia else 64
     threads = min(max(room // (8 if few_tokens else 16), 256), 1024)
     registers = min(128, 2**16 // threads)
-    return BestTiles(room, min(room, 4096), 4, 4, threads, threads // lanes, registers)
+    few = min(4 * room, threads * registers // 2)
+    return BestTiles(
+        few, room, min(room, 4096), 4, 4, threads // 2, threads, threads // lanes, registers
+    )
