@@ -4,9 +4,7 @@ from pathlib import Path
 
 import pytest
 from hal_drivers.triton_kernels.common.matrix_addresses import unaddressed
-from hal_drivers.triton_kernels.common.program import RELEASE
-from hal_drivers.triton_kernels.delta.hopper.host import GLUON_RELEASES
-from hal_drivers.triton_kernels.sparse.hopper.host import GLUON_RELEASE
+from hal_drivers.triton_kernels.common.program import GLUON_RELEASES, RELEASE
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_matrix.py"
 KERNELS = """attend_entries attend_shares attend_tiles combine compress conv_decode conv_prefill
@@ -20,9 +18,7 @@ def test_model_sized_kernels_compile_and_fit(python, target):
     *lines, _ = python(SCRIPT, "--models", "--target", target, TRITON_INTERPRET=None).splitlines()
     expected = set(KERNELS.split())
     if target == "sm_90" and RELEASE in GLUON_RELEASES:
-        expected.add("delta_prefill_hopper")
-    if target == "sm_90" and RELEASE == GLUON_RELEASE:
-        expected.add("attend_entries_hopper")
+        expected |= {"delta_prefill_hopper", "attend_entries_hopper"}
     assert {line.split()[7] for line in lines} == expected
 
 
@@ -40,3 +36,10 @@ def test_an_address_is_followed_through_vector_registers_and_a_swap():
     assert unaddressed([*address, *swap, *use]) == []
     assert unaddressed([*address, swap[0], *use]) == [4]
     assert unaddressed(["@P3 BRA 0x30", *address, *swap, *use]) == [7]
+
+
+@pytest.mark.parametrize(("offset", "expected"), [("0xc0", []), ("0xc8", [6])])
+def test_an_address_is_followed_through_a_spill(offset, expected):
+    address = ["MOV R3, 0x40000040", "IMAD.X R3, RZ, RZ, R3, P1", "STL.64 [R1+0xc0], R2"]
+    back = ["MOV R3, RZ", f"LDL.64 R18, [R1+{offset}]", "R2UR UR15, R19"]
+    assert unaddressed([*address, *back, "HGMMA.64x64x16 R24, gdesc[UR12], R24"]) == expected

@@ -2,7 +2,7 @@
 
 ptxas 12.8 has computed such an address in one arm of a branch, and used it in both. The upper word
 of an address says how its operand is laid out, and is a constant. So this follows constants through
-the registers, and reports each instruction that some path reaches without one.
+registers and spills, and reports each instruction that some path reaches without one.
 """
 
 import os
@@ -14,8 +14,10 @@ import triton
 
 Constants = dict[int, int]  # by register
 FIRST_VECTOR = 64  # the uniform registers are numbered first
+FIRST_SPILL = 320  # the words of the stack come last
 UNKNOWN = 2**32  # bits from here on stand for values that are not known
 SUMS = "UMOV", "UIADD3.X", "UIADD3.64", "MOV", "IMAD.MOV.U32", "IADD3.X", "R2UR"
+CARRY = "IMAD.X"  # a sum too, where its product is of zeros
 INSTRUCTION_BYTES = 16
 
 
@@ -50,8 +52,28 @@ def _value(operand: str, known: Constants, word: int = 0) -> int | None:
     return value if value is not None and value < UNKNOWN else None
 
 
+def _after_spill(instruction: str, known: Constants) -> Constants | None:
+    """None unless it stores registers on the stack, or loads them from there."""
+    found = re.match(r"(@\S+ )?(STL|LDL)(\S*) ", instruction)
+    place = re.search(r"\[R1(?:\+(0x[0-9a-f]+))?\]", instruction)
+    if not found or not place:
+        return None
+    words = 4 if ".128" in found[3] else 2 if ".64" in found[3] else 1
+    spill = FIRST_SPILL + int(place[1] or "0", 16) // 4
+    register = _register(instruction[found.end() :].replace(place[0], "").strip(", "))
+    source, target = (register, spill) if found[2] == "STL" else (spill, register)
+    if target is None:
+        return known
+    result = {r: x for r, x in known.items() if not target <= r < target + words}
+    if source is None or found[1]:
+        return result
+    return result | {target + i: known[source + i] for i in range(words) if source + i in known}
+
+
 def _after(instruction: str, known: Constants) -> Constants:
     """A carry out of an address's lower word is taken to be 0."""
+    if (spilled := _after_spill(instruction, known)) is not None:
+        return spilled
     found = re.match(r"(@\S+ )?(\S+) (?:U?P\w, )?(U?R\d+), (.*)", instruction)
     if not found or (target := _register(found[3])) is None:
         return known
@@ -66,7 +88,8 @@ def _after(instruction: str, known: Constants) -> Constants:
     last = target + (3 if ".128" in name else wide)
     result = {r: x for r, x in known.items() if not target <= r <= last}
     terms = [_value(source, known, word=wide) for source in sources]
-    if name in SUMS and not condition and None not in terms:
+    adds = name in SUMS or (name == CARRY and sources[0] == "RZ")
+    if adds and not condition and None not in terms:
         result[target + wide] = sum(filter(None, terms)) % 2**32
     return result
 

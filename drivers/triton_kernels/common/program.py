@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+GLUON_RELEASES = (3, 6), (3, 8), (3, 9)  # its interface changes, so each new one needs a check
 VECTOR_BYTES = 16
 TENSOR_COLUMNS = 512  # of Blackwell's tensor memory, which Triton checks only when it loads
 TYPE_NAMES = {
@@ -308,6 +309,18 @@ def unreadable(setup: Setup[Any]) -> str | None:
             return f"it has no conversion for {part.dtype} on {machine.architecture}"
         if part.dtype == torch.float8_e4m3fnuz and INTERPRETED and RELEASE < (3, 9):
             return f"Triton's interpreter reads {part.dtype} from release 3.9"
+    return None
+
+
+def without_hopper_gluon(setup: Setup[Any]) -> str | None:
+    """Why a kernel in Gluon for Hopper cannot run here, if it cannot."""
+    if INTERPRETED:
+        return "Triton's interpreter does not run Gluon"
+    if machine_of(setup.driver).architecture != "sm_90":
+        return "it is written for sm_90"
+    if RELEASE not in GLUON_RELEASES:
+        releases = ", ".join(f"{major}.{minor}" for major, minor in GLUON_RELEASES)
+        return f"it is written for the Gluon of Triton {releases}"
     return None
 
 

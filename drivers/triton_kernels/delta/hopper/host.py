@@ -10,13 +10,11 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
 
-from ....machine import machine_of
-from ...common.program import INTERPRETED, RELEASE, cdiv, checks_of, view
+from ...common.program import cdiv, checks_of, view, without_hopper_gluon
 from ...common.ring import layout_of
 from ..prefill import Launch, Plan, Scan, SegmentedPrefill
 from ..prefill_segments import LEAST_SAVING, WHOLE
 
-GLUON_RELEASES = (3, 6), (3, 8), (3, 9)  # its interface changes, so each new one needs a check
 HEAD_SIZE = 128
 START_COST = 200  # of a program: the tokens that it could have run in the time it takes to start
 HALVED_TIME = 0.65  # of a program with half of a head's values, against one with all
@@ -46,13 +44,8 @@ class HopperDeltaPrefill(SegmentedPrefill):
 
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
-        if INTERPRETED:
-            return "Triton's interpreter does not run Gluon"
-        if machine_of(setup.driver).architecture != "sm_90":
-            return "it is written for sm_90"
-        if RELEASE not in GLUON_RELEASES:
-            releases = ", ".join(f"{major}.{minor}" for major, minor in GLUON_RELEASES)
-            return f"it is written for the Gluon of Triton {releases}"
+        if reason := without_hopper_gluon(setup):
+            return reason
         sizes = setup.spec.key_dim, setup.spec.value_dim
         if setup.dtype != torch.bfloat16 or sizes != (HEAD_SIZE, HEAD_SIZE):
             return f"it takes only bfloat16, and {HEAD_SIZE} keys and values"
@@ -90,7 +83,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
             waves = cdiv(plan.rows * self.heads // heads, processors)
             return max(waves * (heads * length + START_COST), heads * plan.longest + START_COST)
 
-        return min((n for n in (1, 2, 4) if self.heads % n == 0), key=duration)
+        return min((n for n in (1, 2, 4, 8) if self.heads % n == 0), key=duration)
 
     def plan(self, rows: Rows) -> tuple[Plan, bool, int]:
         """Heads are halved, which quickens them, where processors would else idle."""

@@ -8,12 +8,10 @@ import torch
 import hal
 from hal.plugins import Cache, Setup
 
-from ....machine import machine_of
-from ...common.program import INTERPRETED, RELEASE, VECTOR_BYTES
+from ...common.program import VECTOR_BYTES, without_hopper_gluon
 from ..attention import SplitAttention, records_aligned
 from ..tiles import Tiles
 
-GLUON_RELEASE = 3, 6  # its interface changes, and only this one has been run
 TILES = Tiles(pairs=64, keys=64, warps=4, stages=1)
 HEAD_DIMS, VALUE_DIM = (576, 512), 512
 TILE_CHANNELS = 64
@@ -25,12 +23,8 @@ class HopperSparse(SplitAttention):
     @classmethod
     def _decline(cls, setup: Setup[Any]) -> str | None:
         spec, record = setup.spec, setup.spec.record(setup.dtype)
-        if INTERPRETED:
-            return "Triton's interpreter does not run Gluon"
-        if machine_of(setup.driver).architecture != "sm_90":
-            return "it is written for sm_90"
-        if RELEASE != GLUON_RELEASE:
-            return "it is written for the Gluon of Triton {}.{}".format(*GLUON_RELEASE)
+        if reason := without_hopper_gluon(setup):
+            return reason
         if setup.dtype != torch.bfloat16:
             return f"it takes bfloat16, not {setup.dtype}"
         if not (spec.shared_kv and spec.head_dim in HEAD_DIMS and spec.out_dim == VALUE_DIM):
