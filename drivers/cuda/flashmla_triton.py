@@ -43,8 +43,9 @@ from ..triton_kernels.common.program import (
     view,
     view_type,
 )
+from ..triton_kernels.common.token_language import Token, row_of, token_of
 from ..triton_kernels.sparse.attention import indices_type
-from ..triton_kernels.sparse.language import Token, cells_of, row_of, token_of
+from ..triton_kernels.sparse.language import cells_of
 from ..triton_kernels.sparse.records import Packing, load_bytes, load_narrow
 
 ROWS_AT_ONCE, HEADS_AT_ONCE = tl.constexpr(256), tl.constexpr(16)

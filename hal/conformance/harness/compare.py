@@ -22,6 +22,7 @@ def assert_close(
 
     Rounding follows the size of the terms and not of their sum, so an entry that cancels is
     measured against the median entry of `peers`, by default those of `want`. Integers are exact.
+    Subnormal numbers are as far apart as the least normal ones, and are measured against those.
     """
     assert got.shape == want.shape, f"{what}: shape {tuple(got.shape)}, not {tuple(want.shape)}"
     if not want.numel():
@@ -34,10 +35,11 @@ def assert_close(
         )
         return
     want = want.double().reshape(len(want), -1)
+    least = max(torch.finfo(got.dtype).smallest_normal * want.shape[1] ** 0.5, 1e-30)
     got = got.to(want.device).double().reshape(want.shape)
     size = want.norm(dim=1)
     typical = (size if peers is None else peers.flatten(1).norm(dim=1)).median()
-    error = (got - want).norm(dim=1) / size.maximum(typical).clamp(min=1e-30)
+    error = (got - want).norm(dim=1) / size.maximum(typical).clamp(min=least)
     bad = (~(error <= TOLERANCE[dtype])).nonzero().flatten()
     assert not len(bad), (
         f"{what}: {len(bad)} of {len(want)} entries are off, first {bad[:6].tolist()} "

@@ -83,7 +83,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
             waves = cdiv(plan.rows * self.heads // heads, processors)
             return max(waves * (heads * length + START_COST), heads * plan.longest + START_COST)
 
-        return min((n for n in (1, 2, 4, 8) if self.heads % n == 0), key=duration)
+        return min((n for n in (1, 2, 4) if self.heads % n == 0), key=duration)
 
     def plan(self, rows: Rows) -> tuple[Plan, bool, int]:
         """Heads are halved, which quickens them, where processors would else idle."""
