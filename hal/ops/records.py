@@ -83,11 +83,13 @@ class Record:
         return torch.cat([pad(field, (0, -field.shape[-1] % FIELD_ALIGN)) for field in each], -1)
 
     def unpack(self, records: Tensor) -> Tensor:
-        """The reverse, in float32."""
+        """The reverse, in float32, and within the range of `plain_dtype`."""
         records = records.flatten().view(records.shape)  # with the strides that `view` needs
         values = records[..., : self.channels].view(self.dtype).float()
         scales = records[..., self.scales_at :].view(torch.float32)[..., : self.blocks, None]
         narrow: Tensor = (values.unflatten(-1, (self.blocks, self.block)) * scales).flatten(-2)
+        largest = torch.finfo(self.plain_dtype).max  # which 8 bits round up to a power of two
+        narrow.clamp_(-largest, largest)
         if not self.plain:
             return narrow
         plain = records[..., self.plain_at :].view(self.plain_dtype)[..., : self.plain]

@@ -83,6 +83,14 @@ def test_a_value_that_is_not_finite_spoils_only_its_block(value):
     assert back.isnan().tolist() == [False] * 4 + [True] * 4 + [False] * 2
 
 
+def test_the_largest_float16_stays_finite_in_an_8_bit_cache():
+    spec = hal.SparseAttention(1, 1, 16, shared_kv=True, cache_dtype=FP8, scale_block=16)
+    runtime = hal.select("cpu").open({"a": spec}, LIMITS, dtype=torch.float16, num_pages=1)
+    k = torch.tensor([65504, -65504], dtype=torch.float16).repeat(1, 1, 8)
+    step = runtime.plan(hal.Batch(past=[0], new=[1], pages=[[0]]))
+    assert torch.equal(step.sparse_attention("a", torch.zeros_like(k), k), k)
+
+
 def test_the_8_bit_caches_have_the_sizes_that_deepseek_serves():
     def token_bytes(spec):
         parts = hal.select("cpu").layout(spec, LIMITS, torch.bfloat16, 64)
