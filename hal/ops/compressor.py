@@ -40,6 +40,7 @@ class Compressor(EntrySpec):
         self, x: Tensor, gates: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """[T, channels] of one sequence in float64."""
+        self._check_gates(gates, bias)
         x, ratio, channels = x.double(), self.ratio, self.channels
         logits = torch.zeros_like(x) if gates is None else gates.double()
         if bias is not None:
@@ -75,7 +76,12 @@ class Compressor(EntrySpec):
         return (self.channels,)
 
     def check_call(self, call: CompressCall, device: torch.device) -> None:
-        if not self.gated and (call.gates is not None or call.bias is not None):
+        self._check_gates(call.gates, call.bias)
+
+    def _check_gates(self, gates: Tensor | None, bias: Tensor | None) -> None:
+        if self.gated and gates is None:
+            raise HalError("no gates were passed, and the spec has gated=True")
+        if not self.gated and (gates is not None or bias is not None):
             raise HalError("gates or a bias were passed, and the spec has gated=False")
 
     def vectors(self) -> dict[str, tuple[int, ...]]:

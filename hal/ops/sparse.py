@@ -61,6 +61,10 @@ class SparseAttention(GroupedHeads, EntrySpec):
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """(out, lse) of one sequence in float64. The queries may be only its last tokens."""
+        if (indices is None) != (self.top_k is None):
+            raise HalError(f"indices go with a top_k, and only with one: top_k is {self.top_k}")
+        if (v is None) != self.shared_kv:
+            raise HalError(f"pass v unless the spec has shared_kv, which is {self.shared_kv}")
         first, k = len(k) - len(q), k[self.ratio - 1 :: self.ratio].double()
         if self.cache_dtype is not None:
             narrow, rope = k.split([self.head_dim - self.rope_dim, self.rope_dim], -1)

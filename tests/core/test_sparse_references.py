@@ -65,6 +65,21 @@ def test_the_compressor_by_hand():
     assert pooled.flatten().tolist() == pytest.approx(want)
 
 
+def test_a_reference_refuses_the_arguments_that_a_call_would():
+    x, indices = torch.ones(2, 1, 4), torch.zeros(2, 1, dtype=torch.int32)
+    grouped, pool = hal.SparseAttention(1, 1, 4), hal.Compressor(channels=4, ratio=2)
+    for spec, inputs, named, cause in [
+        (replace(grouped, top_k=1), (x, x, x), {}, "top_k is 1"),
+        (grouped, (x, x, x), {"indices": indices}, "top_k is None"),
+        (grouped, (x, x), {}, "shared_kv, which is False"),
+        (replace(grouped, shared_kv=True), (x, x, x), {}, "shared_kv, which is True"),
+        (pool, (x[:, 0],), {}, "gated=True"),
+        (replace(pool, gated=False), (x[:, 0], x[:, 0]), {}, "gated=False"),
+    ]:
+        with pytest.raises(hal.HalError, match=cause):
+            spec.reference(*inputs, **named)
+
+
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(
     st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=4, max_size=4),
