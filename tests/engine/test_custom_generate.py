@@ -166,6 +166,19 @@ def test_plain_calls_in_between_do_not_cost_the_runner(model):
     assert runners[0] is runners[1]
 
 
+@pytest.mark.parametrize("folder", ["mistral"], indirect=True)
+def test_a_change_to_the_configuration_holds_from_the_next_call(model):
+    ids, engine = torch.tensor(PROMPTS[2:3]), hal.engines.Engine(model)
+    outputs = []
+    for window in 20, 5:
+        model.config.sliding_window = window
+        outputs.append(model.generate(ids, max_new_tokens=8).tolist())
+        assert on_hal(model, input_ids=ids).tolist() == outputs[-1]
+        [completion] = engine.generate(ids, max_new_tokens=8)
+        assert [PROMPTS[2] + completion.tokens] == outputs[-1]
+    assert outputs[0] != outputs[1]
+
+
 def test_the_model_is_left_as_it_was_even_after_an_error(model):
     mixer, ids = model.model.layers[0].mamba, torch.tensor(PROMPTS[:1])
     mixer.forward = own = mixer.forward  # as `kernels` and `accelerate` replace it

@@ -57,11 +57,11 @@ def driver_for(device: torch.device, given: hal.Driver | None) -> hal.Driver:
 
 
 def fingerprint(module: Any) -> list[Any]:
-    """Changes when a model's layers, hooks or attributes do, or a weight moves.
+    """Changes when a model's configuration, layers, hooks or attributes do, or a weight moves.
 
     A graph that was captured for a model holds only while this stays the same.
     """
-    marks: list[Any] = list(map(_mark, GLOBAL_HOOKS))
+    marks: list[Any] = [_mark(GLOBAL_HOOKS), _mark(module.config.to_dict())]
     for each in module.modules():
         marks.append(type(each).forward)
         for name, value in vars(each).items():
