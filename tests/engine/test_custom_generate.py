@@ -220,6 +220,7 @@ def test_another_thread_is_refused_and_not_given_wrong_logits(model):
         ({"dola_layers": "high"}, "dola"),
         ({"output_attentions": True, "return_dict_in_generate": True}, "output_attentions"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
+        ({"is_causal": False}, "is_causal is false"),
         ({"synced_gpus": True}, "synced_gpus"),
         ({"cache_implementation": "offloaded"}, "cache_implementation='offloaded'"),
         ({"prompt_lookup_num_tokens": 2}, "one prompt at a time"),

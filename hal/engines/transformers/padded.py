@@ -74,6 +74,8 @@ def pack(
     input_ids: Tensor, given: Mapping[str, Any], *, config: Any, device: torch.device, listed: bool
 ) -> Packed:
     """Drop the padding of a batch, and refuse any input that would have no effect."""
+    if given.get("is_causal") is False:
+        raise HalError("is_causal is false, and cached attention is causal")
     given = {name: value for name, value in given.items() if not _is_unset(value)}
     takes_images = listed and hasattr(config, "vision_config")
     _refuse_others(given, takes_images)
