@@ -224,6 +224,7 @@ def test_another_thread_is_refused_and_not_given_wrong_logits(model):
         ({"synced_gpus": True}, "synced_gpus"),
         ({"cache_implementation": "offloaded"}, "cache_implementation='offloaded'"),
         ({"prompt_lookup_num_tokens": 2}, "one prompt at a time"),
+        ({"prompt_lookup_num_tokens": 64}, "prompt_lookup_num_tokens is 64; .* at most 63"),
         ({"attention_mask": torch.tensor([[1, 1], [1, 0]])}, "row 1 .* pad on the left"),
         ({"attention_mask": torch.tensor([[1, 1], [0, 0]])}, "is empty"),
         ({"labels": torch.ones(2, 2)}, "these inputs: labels"),
@@ -237,7 +238,7 @@ def test_what_it_cannot_do_is_refused_by_name(model, arguments, message):
 
 def test_a_cache_an_assistant_and_scattered_weights_are_refused(model):
     ids = torch.tensor(PROMPTS[:1])
-    with pytest.raises(hal.HalError, match="cannot continue from"):
+    with pytest.raises(hal.HalError, match="cannot continue from past_key_values"):
         on_hal(model, input_ids=ids, past_key_values=transformers.DynamicCache())
     with pytest.raises(hal.HalError, match="assistant_model"):
         on_hal(model, input_ids=ids, assistant_model=model)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 import hal
+from hal.engines.transformers.call import integer
+from hal.engines.transformers.drafts import MOST_DRAFTS
 from hal.engines.transformers.library import import_transformers
 from hal.engines.transformers.lockstep import STEP_TOKENS, Lockstep, Options
 from hal.engines.transformers.model import lock_of
@@ -62,7 +64,7 @@ def generate(
         max_length = stopping_criteria.max_length or generation_config.max_length
         options = Options(
             step_tokens=_count(generation_config, "prefill_chunk_size") or STEP_TOKENS,
-            drafts=_count(generation_config, "prompt_lookup_num_tokens"),
+            drafts=_count(generation_config, "prompt_lookup_num_tokens", most=MOST_DRAFTS),
             new_tokens=max(1, max_length - input_ids.shape[1]),
         )
         images = marks_images(model_kwargs)
@@ -177,11 +179,8 @@ def _check_settings(config: Any, *, assistant_model: Any, synced: bool) -> None:
         )
 
 
-def _count(config: Any, name: str) -> int:
-    value = getattr(config, name, None) or 0
-    if type(value) is not int or value < 0:
-        raise hal.HalError(f"{name} is {value!r:.80}, and must be a number of tokens")
-    return value
+def _count(config: Any, name: str, *, most: int | None = None) -> int:
+    return integer(name, getattr(config, name, None) or 0, least=0, most=most)
 
 
 def _check_lengths(config: Any, prompts: Packed, options: Options) -> None:

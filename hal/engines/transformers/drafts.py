@@ -1,5 +1,6 @@
 """Draft tokens without a second model: guess that a sequence repeats itself."""
 
+MOST_DRAFTS = 63  # that `hal.Limits` takes
 _LONGEST_MATCH = 3
 
 

@@ -13,6 +13,7 @@ import torch
 import hal
 from hal.engines.transformers.call import Call, Settings, integer
 from hal.engines.transformers.checkpoint import Checkpoint
+from hal.engines.transformers.drafts import MOST_DRAFTS
 from hal.engines.transformers.memory import Budget, require_room
 from hal.engines.transformers.model import (
     PackedModel,
@@ -29,7 +30,7 @@ from hal.engines.transformers.source import LoadedModel, Source
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_MOST_DRAFTS, _MOST_LANES = 63, 64  # `open` would say so too, but only after the weights load.
+_MOST_LANES = 64  # `open` would say so too, but only after the weights load.
 _LEAST_CONTEXT = 2**15  # so that a growing chat seldom needs another runtime
 
 
@@ -82,7 +83,7 @@ class Engine:
         # Neither rows, drafts nor parts can outnumber a step's tokens.
         self._tokens = tokens = integer("max_batch_tokens", max_batch_tokens, least=1)
         self._rows = min(integer("max_sequences", max_sequences, least=1), tokens)
-        self._drafts = min(integer("drafts", drafts, least=0, most=_MOST_DRAFTS), tokens - 1)
+        self._drafts = min(integer("drafts", drafts, least=0, most=MOST_DRAFTS), tokens - 1)
         self._lanes = min(
             integer("micro_batches", micro_batches, least=1, most=_MOST_LANES), tokens
         )

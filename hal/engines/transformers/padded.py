@@ -111,9 +111,11 @@ def _is_unset(value: object) -> bool:
 
 
 def _refuse_others(given: Mapping[str, Any], takes_images: bool) -> None:
-    for name in _CACHES:
-        if getattr(given.get(name), "_is_user_defined", False):
-            raise HalError(f"hal keeps a cache of its own, and cannot continue from {name}=")
+    # transformers renames the argument, so which name the caller used is not known.
+    if any(getattr(given.get(name), "_is_user_defined", False) for name in _CACHES):
+        raise HalError(
+            "hal keeps a cache of its own, and cannot continue from past_key_values= or cache="
+        )
     known = {*_HANDLED, *_CACHES, *(_IMAGES + _TOKEN_TYPES if takes_images else ())}
     others = given.keys() - known
     if takes_images:
