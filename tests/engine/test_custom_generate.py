@@ -123,6 +123,15 @@ def test_caches_grow_and_drafts_save_steps(folder, model, monkeypatch, drafts):
     assert (len(steps) < 60) == bool(drafts)
 
 
+@pytest.mark.parametrize(("longest", "draft"), [(1, 9), (None, 8), (4, 7)])
+def test_drafts_follow_a_match_as_long_as_is_asked_for(model, longest, draft):
+    prompt, inputs = [1, 2, 3, 4, 7, 2, 3, 4, 8, 4, 9, 1, 2, 3], []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: inputs.append(ids[0]))
+    options = {"prompt_lookup_num_tokens": 1, "max_matching_ngram_size": longest}
+    on_hal(model, **padded([prompt]), **options, sequence_bias=[[[4], 100.0]], max_new_tokens=3)
+    assert inputs[1].tolist() == [[4, draft]]
+
+
 class Adapted(torch.nn.Module):
     """Like a quantised or LoRA layer, its `weight` is not its matrix."""
 

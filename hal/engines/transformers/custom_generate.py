@@ -10,7 +10,7 @@ from torch import Tensor
 
 import hal
 from hal.engines.transformers.call import integer
-from hal.engines.transformers.drafts import MOST_DRAFTS
+from hal.engines.transformers.drafts import LONGEST_MATCH, MOST_DRAFTS
 from hal.engines.transformers.library import import_transformers
 from hal.engines.transformers.lockstep import STEP_TOKENS, Lockstep, Options
 from hal.engines.transformers.model import lock_of
@@ -65,6 +65,7 @@ def generate(
         options = Options(
             step_tokens=_count(generation_config, "prefill_chunk_size") or STEP_TOKENS,
             drafts=_count(generation_config, "prompt_lookup_num_tokens", most=MOST_DRAFTS),
+            longest_match=_count(generation_config, "max_matching_ngram_size") or LONGEST_MATCH,
             new_tokens=max(1, max_length - input_ids.shape[1]),
         )
         images = marks_images(model_kwargs)

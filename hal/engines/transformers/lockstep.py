@@ -38,6 +38,7 @@ _KEPT_SHARE = 0.1  # of the free memory: larger caches are dropped at the end of
 class Options:
     step_tokens: int
     drafts: int
+    longest_match: int  # of the n-grams by which drafts are found
     new_tokens: int  # the most that a row may gain
 
 
@@ -80,13 +81,13 @@ class Lockstep:
         self._sequences: list[hal.Sequence] = []
         self._generated: list[Tensor] = []
         self._room = 0  # new tokens for which the caches were made
-        self._drafter = NgramDrafter()
         self._history: list[int] = []  # of the one row that has drafts
         self._verified: deque[tuple[int, Tensor]] = deque()  # drafts, and the logits after each
 
     def start(self, prompts: Packed, options: Options) -> Tensor:
         self._prompts, self._options, self._rows = prompts, options, len(prompts.lengths)
         self._first_positions = prompts.next_positions()
+        self._drafter = NgramDrafter(options.longest_match)
         if options.drafts and "input_ids" in prompts.by_token:
             self._history = prompts.by_token["input_ids"][0].tolist()
         return self._compute_all(room=FIRST_ROOM)
