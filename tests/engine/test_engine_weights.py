@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_matches, random_prompts, saved, transformers
+from tiny_models import CONFIGS, assert_matches, random_prompts, saved, transformers
 
 import hal
 from hal.engines import Engine
@@ -103,6 +103,13 @@ def test_towers_prediction_layers_and_computed_tables_are_left_out(
 ):
     completions = run(changed(name, {key: torch.ones(4).to(torch.float8_e4m3fn)}))
     assert_matches(saved(tmp_path_factory, name), PROMPTS, completions)
+
+
+def test_a_stored_causal_mask_is_no_quantised_weight(changed, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "gpt_neox", CONFIGS["llama"] | {"head_dim": 8})
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool).tril()
+    folder = changed("gpt_neox", {"gpt_neox.layers.0.attention.bias": mask})
+    assert_matches(folder, PROMPTS, run(folder))
 
 
 def test_a_missing_routing_bias_is_refused(changed):

@@ -40,7 +40,8 @@ TOWERS = (
 _LEFT_OUT = re.compile(rf"(^|\.)({'|'.join(TOWERS)}|mtp)\.")
 # Tables that the model computes from its configuration, which some checkpoints store too.
 _COMPUTED = re.compile(
-    r"(^|\.)(rotary_emb\.inv_freq|position_ids|slope_rate|(query|key|diagonal)_decay)$"
+    r"(^|\.)(rotary_emb\.inv_freq|position_ids|slope_rate|(query|key|diagonal)_decay"
+    r"|(attn|attention)\.(bias|masked_bias|causal_mask))$"  # the masks of GPT-2 and its kin
 )
 # Integers that are no weights: DeepSeek-V4's expert for each token, and Qwen4's hashes of n-grams.
 _INTEGER_TABLES = re.compile(r"\.(tid2eid|layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
