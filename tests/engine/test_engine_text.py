@@ -198,6 +198,18 @@ def test_chats_are_the_tokens_that_the_template_gives(folder):
         run(folder, [[system, user]], system="a")
 
 
+def test_a_message_that_the_template_leaves_out_is_refused(folder):
+    template = "{% for m in messages if m.role in ['user', 'notes'] %}{{ m.content }}{% endfor %}"
+    tokenizer = sentencepiece(chat_template=template)
+    tokenizer.save_pretrained(folder)
+    chat = [{"role": "notes", "content": "a"}, {"role": "user", "content": "b"}]
+    assert_matches(folder, [tokenizer.encode("ab", add_special_tokens=False)], run(folder, [chat]))
+    with pytest.raises(hal.HalError, match="leaves out message 3, whose role is 'User'"):
+        run(folder, [[*chat, {"role": "User", "content": "c"}]])
+    with pytest.raises(hal.HalError, match="leaves out message 1, whose role is 'system'"):
+        run(folder, [chat], system="c")
+
+
 def test_streamed_text_adds_up_to_each_completion(folder):
     configure(
         folder, sequence_bias=[[[13], 4.0], [[13, 14], 100.0], [[14, 5], 100.0]]

@@ -13,6 +13,7 @@ from hal.engines.transformers.source import Source
 # A long text is counted a piece at a time, since tokenising takes 300 bytes for each character.
 _PIECE_CHARACTERS = 2**16
 _TOKENS_PER_CUT = 128  # Far more than a cut through a word adds.
+_TURN_ROLES = ("user", "assistant", "tool")  # A template may shorten or drop these on purpose.
 
 # The other keys of a tokenizer's output, which only describe the ids.
 _DESCRIPTIVE_KEYS = {
@@ -102,6 +103,21 @@ def _rendered(source: Source, messages: list[dict[str, Any]]) -> str:
     tokenizer = _tokenizer(source)
     if not tokenizer.chat_template:
         raise HalError(f"{source.name!r} has no chat template")
+    text = _through_template(tokenizer, messages)
+    # Many templates skip a role that they do not know, such as "User" or "human".
+    for index, message in enumerate(messages):
+        if message["role"] not in _TURN_ROLES and message["content"]:
+            altered = list(messages)
+            altered[index] = message | {"content": message["content"] + "."}
+            if _through_template(tokenizer, altered) == text:
+                raise HalError(
+                    f"the chat template leaves out message {index + 1}, whose role is "
+                    f"{reprlib.repr(message['role'])}"
+                )
+    return text
+
+
+def _through_template(tokenizer: Any, messages: list[dict[str, Any]]) -> str:
     unfinished = messages[-1]["role"] == "assistant"
     try:
         text: str = tokenizer.apply_chat_template(
