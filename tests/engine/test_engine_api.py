@@ -24,7 +24,7 @@ PROMPTS = random_prompts(14, 3, 30)
 
 
 def on_cpu(folder, **options):
-    return Engine(folder, driver=hal.select("cpu"), **options)
+    return Engine(folder, **{"driver": hal.select("cpu")} | options)
 
 
 def tokens(engine, prompts=PROMPTS, **options):
@@ -194,6 +194,7 @@ def test_rotary_frequencies_that_follow_the_length_end_the_context(llama, tmp_pa
     ("name", "changes", "message"),
     [
         ("llama", {"model_type": "minimax_m1"}, "'minimax_m1' is not supported"),
+        ("llama", {"model_type": "distilbert"}, "no causal language model"),
         ("deepseek_v32", {"indexer_rope_interleave": True}, "indexer_rope_interleave is true"),
         ("glm_moe_dsa", {"rope_interleave": False}, "rope_interleave is false"),
         ("glm_moe_dsa", {"indexer_types": ["shared", "full"] * 2}, "nothing to reuse"),
@@ -252,6 +253,8 @@ def test_the_files_state_dtype_is_used(tmp_path):
     ("opening", "call", "message"),
     [
         ({"max_batch_tokens": 0}, {}, "max_batch_tokens is 0"),
+        ({"driver": "cpu"}, {}, "what hal.select returns"),
+        ({"tokenizer": "owner/name"}, {}, "tokenizer is a str"),
         ({"drafts": -1}, {}, "drafts is -1"),
         ({"dtype": "int8"}, {}, "dtype is 'int8'"),
         ({"random_weights": False}, {}, "a seed, is False"),

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from hal import HalError
+from hal.engines.transformers.options import unsupported
 from hal.engines.transformers.source import Source
 from hal.engines.transformers.weights import TOWERS, check_loaded, check_stored
 
@@ -63,15 +64,16 @@ class Checkpoint(Source):
                 if getattr(each, extra, False):
                     setattr(each, extra, False)
 
+        kind = self._model_class
         options = {"dtype": dtype, "attn_implementation": "eager", "trust_remote_code": False}
         with self._reading("weights"):
             if self._seed is None:
-                module = self._stored(config, options)
+                module = self._stored(kind, config, options)
             else:
                 # Drawn on the CPU, so that one seed is one model on every device.
                 with torch.random.fork_rng(devices=[]):
                     torch.default_generator.manual_seed(self._seed % 2**64)
-                    module = self._model_class.from_config(config, **options)
+                    module = kind.from_config(config, **options)
             for tower in TOWERS:  # Prompts are text, so these never run.
                 if hasattr(module.base_model, tower):
                     setattr(module.base_model, tower, None)
@@ -98,12 +100,14 @@ class Checkpoint(Source):
     def _model_class(self) -> Any:
         if type(self.config) in self.library.MODEL_FOR_CAUSAL_LM_MAPPING:
             return self.library.AutoModelForCausalLM
-        return self.library.AutoModelForImageTextToText
+        if type(self.config) in self.library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return self.library.AutoModelForImageTextToText
+        raise unsupported(self.config, "transformers has no causal language model of this type")
 
-    def _stored(self, config: Any, options: dict[str, Any]) -> Any:
+    def _stored(self, kind: Any, config: Any, options: dict[str, Any]) -> Any:
         check_stored(self.name, config, self._find)
         # transformers would otherwise fetch kernels from the Hub, and put them in the layers.
-        module, report = self._model_class.from_pretrained(
+        module, report = kind.from_pretrained(
             self.name, config=config, output_loading_info=True, use_kernels=False, **options
         )
         check_loaded(self.name, config, report)

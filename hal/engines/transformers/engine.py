@@ -17,6 +17,7 @@ from hal.engines.transformers.drafts import MOST_DRAFTS
 from hal.engines.transformers.memory import Budget, require_room
 from hal.engines.transformers.model import (
     PackedModel,
+    checked_driver,
     device_of,
     driver_for,
     fingerprint,
@@ -98,7 +99,7 @@ class Engine:
 
         self._source: Source
         if isinstance(model, str | os.PathLike):
-            self._driver = driver or hal.select()
+            self._driver = hal.select() if driver is None else checked_driver(driver)
             self._source = Checkpoint(model, tokenizer=tokenizer, random_weights=random_weights)
             self._dtype = chosen or self._default_dtype()
         else:

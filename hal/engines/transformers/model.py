@@ -45,13 +45,17 @@ def device_of(module: Any) -> torch.device:
     return devices.pop()
 
 
+def checked_driver(given: object) -> hal.Driver:
+    if not isinstance(given, hal.Driver):
+        raise hal.HalError(f"driver is {given!r:.80}; it must be what hal.select returns")
+    return given
+
+
 def driver_for(device: torch.device, given: hal.Driver | None) -> hal.Driver:
     """The driver for a model on that device."""
     if given is None:
         return hal.select(device=device)
-    if not isinstance(given, hal.Driver):
-        raise hal.HalError(f"driver is {given!r:.80}; it must be what hal.select returns")
-    if given.device != device:
+    if checked_driver(given).device != device:
         raise hal.HalError(f"the driver runs on {given.device}, and the model is on {device}")
     return given
 

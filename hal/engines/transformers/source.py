@@ -26,6 +26,11 @@ class Source(ABC):
     def __init__(self, name: str, tokenizer: Any) -> None:
         self.name, self._given_tokenizer = name, tokenizer
         self.library = import_transformers()
+        if not isinstance(tokenizer, self.library.PreTrainedTokenizerBase | None):
+            raise HalError(
+                f"tokenizer is a {type(tokenizer).__name__}; it must be what "
+                "AutoTokenizer.from_pretrained returns"
+            )
         with self._reading("configuration"):
             self.config = self._read_config()
         describe(self.config)
