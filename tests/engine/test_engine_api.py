@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from tiny_models import (
@@ -54,6 +55,14 @@ def test_seeded_samples_do_not_depend_on_batching_or_drafts(hybrid, driver):
     assert_matches(hybrid, PROMPTS, completions, greedy=False)
     assert [each.tokens for each in completions] == tokens(plain, seed=5, **sampling)
     assert [each.tokens for each in completions] != tokens(busy, seed=6, **sampling)
+
+
+def test_numbers_may_come_from_numpy_or_torch(llama):
+    expected = tokens(on_cpu(llama), max_new_tokens=[3, 1, 2], temperature=0.5, top_k=4, seed=1)
+    engine = on_cpu(llama, max_batch_tokens=np.int64(32), cache_tokens=np.int32(64))
+    sampling = {"temperature": np.float32(0.5), "top_k": np.int64(4), "seed": np.int64(1)}
+    for lengths in np.array([3, 1, 2]), torch.tensor([3, 1, 2]), list(np.array([3, 1, 2])):
+        assert tokens(engine, max_new_tokens=lengths, **sampling) == expected
 
 
 def test_equal_prompts_get_their_own_samples(llama):

@@ -10,7 +10,7 @@ import torch
 
 import hal
 from hal.engines.transformers.decoding import Decoding, read_settings, stop_test
-from hal.engines.transformers.encoding import encode, is_chat, name_prompts
+from hal.engines.transformers.encoding import encode, is_chat, name_prompts, plain
 from hal.engines.transformers.request import Request
 from hal.engines.transformers.results import Completion, GenerationError
 from hal.engines.transformers.source import Source
@@ -33,6 +33,8 @@ class Settings:
     ignore_generation_config: bool
 
     def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            object.__setattr__(self, name, plain(value))
         integer("seed", self.seed)
         if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
             raise hal.HalError(
@@ -79,6 +81,7 @@ class Settings:
 
 
 def integer(name: str, value: object, *, least: int | None = None, most: int | None = None) -> int:
+    value = plain(value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise hal.HalError(f"{name} is {value!r}; it must be an integer")
     if least is not None and value < least:

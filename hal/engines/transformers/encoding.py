@@ -158,15 +158,15 @@ def _unpadded(output: Mapping[str, Any]) -> list[list[Any]]:
 
 
 def _rows(output: Mapping[str, Any], key: str) -> list[list[Any]]:
-    values = _plain(output[key])
+    values = plain(output[key])
     if not isinstance(values, list | tuple):
         raise HalError(f"{key} is {reprlib.repr(values)}, and not a list, an array or a tensor")
-    if values and isinstance(_plain(values[0]), list | tuple):
+    if values and isinstance(plain(values[0]), list | tuple):
         return [list(_given_ids(row)) for row in values]
     return [list(values)]
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """An array or a tensor as lists of Python's numbers; anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
@@ -177,7 +177,7 @@ def _given_ids(prompt: Any) -> Iterator[Any]:
         if len(rows) != 1:
             raise HalError(f"this tokenizer's output holds {len(rows)} texts; give it as prompts")
         return iter(rows[0])
-    prompt = _plain(prompt)
+    prompt = plain(prompt)
     if not isinstance(prompt, Iterable) or isinstance(prompt, bytes | bytearray | Mapping | Set):
         raise HalError(
             f"a prompt is text or a list of token ids or messages, not {reprlib.repr(prompt)}"

@@ -89,11 +89,11 @@ class Engine:
             integer("micro_batches", micro_batches, least=1, most=_MOST_LANES), tokens
         )
         if cache_tokens is not None:
-            integer("cache_tokens", cache_tokens, least=1)
+            cache_tokens = integer("cache_tokens", cache_tokens, least=1)
             if memory is not None:
                 raise hal.HalError("give memory or cache_tokens, not both")
         if random_weights is not None:
-            integer("random_weights, a seed,", random_weights)
+            random_weights = integer("random_weights, a seed,", random_weights)
         self._budget, self._eager = Budget(memory=memory, cache_tokens=cache_tokens), eager
         chosen = None if dtype is None else _dtype(dtype)
 
