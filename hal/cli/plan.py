@@ -105,7 +105,11 @@ def _text(report: dict[str, Any]) -> Iterator[str]:
 def _layers(entry: dict[str, Any], unit: str) -> Iterator[str]:
     names, spec = entry["names"], dict(entry["spec"])
     kind = spec.pop("kind")
-    fields = (f"{k}={_value(v)}" for k, v in spec.items() if v is not None and v is not False)
+    fields = (
+        f"{name}={_value(value)}"
+        for name, value in spec.items()
+        if value is not None and (value is not False or getattr(getattr(hal, kind), name, False))
+    )  # an option that is off is shown only if it is on by default
     yield f"{len(names)} x {kind}({', '.join(fields)})"
     yield f"  layers {', '.join(names if len(names) < 5 else [*names[:3], '...', names[-1]])}"
     if entry["shares"]:

@@ -167,6 +167,11 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_an_option_that_is_off_is_shown_if_it_is_on_by_default(command):
+    _, out, _ = command(config("qwen4_exp_text"))
+    assert "gated=False" in out and "overlap=False" not in out
+
+
 def test_the_command_passes_every_option(command):
     options = {"memory": "9MiB", "driver": "cuda", "dtype": "fp32", "cache_dtype": "int8"}
     options |= {"context": 99, "sequences": 2, "drafts": 3, "tensor_parallel": 2}
