@@ -18,6 +18,7 @@ JOBS = {
     "Attention short": "Attention, decode",
     "Attention write": "Attention, cache write",
     "RaggedAttention long": "Ragged attention, MLA prefill",
+    "RaggedShard long": "MLA prefill, on a shard",
     "LatentAttention absorbed": "MLA, decode",
     "LatentAttention write": "MLA, cache write",
     "LatentAttention gather": "MLA, gather",
