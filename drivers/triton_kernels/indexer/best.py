@@ -5,8 +5,8 @@
 3. These candidates are listed in order, and a search finds the best of them in registers. Where
    they are too many for that, as when most are tied, they join the best so far in several rounds.
 
-Few scores need no sample: the search runs on them all, and only a tie needs the last step.
 So the sample decides only how long it takes. Nothing depends on the order in which threads run.
+Few scores need no sample: the search runs on them all, and only a tie needs the last step.
 """
 
 from dataclasses import dataclass

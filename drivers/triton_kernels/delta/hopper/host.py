@@ -90,7 +90,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
         plan, processors = self.segmented(rows), self.machine.processors
         if plan.span != WHOLE.value:
             halved = 2 * ((plan.tokens - 1) // plan.span) * self.heads <= processors
-            uncut = 1 if self.spec.per_channel else HALVED_TIME  # a token's time, and so the next
+            uncut = 1 if self.spec.per_channel else HALVED_TIME  # the time of a token
             resumed = uncut if halved else 1
             if plan.longest * uncut - plan.span * (1 + resumed) >= LEAST_SAVING:
                 return plan, halved, 1
