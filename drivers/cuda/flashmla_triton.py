@@ -43,12 +43,12 @@ from ..triton_kernels.common.program import (
     view,
     view_type,
 )
-from ..triton_kernels.common.token_language import Token, row_of, token_of
+from ..triton_kernels.common.token_language import SCANNED_ROWS, Token, row_of, token_of
 from ..triton_kernels.sparse.attention import indices_type
 from ..triton_kernels.sparse.language import cells_of
 from ..triton_kernels.sparse.records import Packing, load_bytes, load_narrow
 
-ROWS_AT_ONCE, HEADS_AT_ONCE = tl.constexpr(256), tl.constexpr(16)
+HEADS_AT_ONCE = tl.constexpr(16)
 # What `locate` found of a token.
 ATTENDS, EMPTY, UNSEEN, SPARE = (tl.constexpr(n) for n in range(4))
 
@@ -89,7 +89,7 @@ def locate(
     number, place = tl.program_id(0), tl.arange(0, S.block)
     own = indices.base + number.to(tl.int64) * indices.token_stride
     entry = tl.load(own + place, when(number < given, place < S.top_k), -1)
-    row = row_of(rows, number, tl.arange(0, ROWS_AT_ONCE))
+    row = row_of(rows, number, tl.arange(0, SCANNED_ROWS))
     token = token_of(rows, row, number)
     visible = tl.where(token.exists, (token.position + 1) // S.ratio, 0)
     held = (entry >= 0) & (entry < visible)
@@ -113,9 +113,9 @@ def unpack(
     S: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the rows from `low` to `high`. A program owns some entries of one."""
-    first, begun = tl.program_id(0) * S.unpacked, tl.zeros([ROWS_AT_ONCE], tl.int32)
-    for begin in steps(low, high, ROWS_AT_ONCE):
-        some = begin + tl.arange(0, ROWS_AT_ONCE)
+    first, begun = tl.program_id(0) * S.unpacked, tl.zeros([SCANNED_ROWS], tl.int32)
+    for begin in steps(low, high, SCANNED_ROWS):
+        some = begin + tl.arange(0, SCANNED_ROWS)
         begun += (tl.load(firsts + some, some < high, 2**31 - 1) <= first).to(tl.int32)
     row = low + tl.sum(begun, 0) - 1
     own = entry_of(rows, row)
