@@ -17,13 +17,11 @@ from triton.language.extra.cuda import gdc_wait
 
 from ..common.language import INTERPRETED, Args, inline, steps
 from ..common.token_language import find_token
+from .cut import NAN_RANK, NO_RANK, TOP_RANK, find_cut, rank_of, score_of, searchable
 
 BYTE, WORD = tl.constexpr(8), tl.constexpr(32)  # entries whose marks share one
 RUN = tl.constexpr(4)  # neighbours that are one load
 LEAST_RANK = tl.constexpr(8)  # of the floor in the sample; a lesser one says too little
-GUESSES = tl.constexpr(16)
-MAGNITUDE = tl.constexpr(0x7FFFFFFF)
-NAN_RANK, NO_RANK = tl.constexpr(0x7F800001), tl.constexpr(-0x7FFFFFFF)
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Constants:
     ratio: int
     few: int  # scores that all fit in registers; at least `room`
     room: int  # candidates in a round; at least twice `top_k`, and under 2^16
-    sample: int  # scores
+    sample: int  # scores; 0 if no token has more than `few`
     marked: int  # bytes that a thread makes at a time
     listed: int  # words that it reads at a time
     dense: int  # words that the program reads at a time, of few scores
@@ -44,73 +42,11 @@ class Constants:
 
 
 @inline
-def _ranks(scores: tl.tensor) -> tl.tensor:
-    """Integers in the spec's order, in which -0.0 is 0.0, and NaN is above infinity."""
-    bits = scores.to(tl.int32, bitcast=True)
-    size = bits & MAGNITUDE
-    return tl.where(size >= NAN_RANK, NAN_RANK, tl.where(bits < 0, -size, size))
-
-
-@inline
-def _score(rank: tl.tensor) -> tl.tensor:
-    size = tl.abs(rank).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -size, size)
-
-
-@inline
 def _count_bits(words: tl.tensor) -> tl.tensor:
     """The compilers know this form, and make it one instruction."""
     words = words - ((words >> 1) & 0x55555555)
     words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
     return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@inline
-def _logarithm(count: tl.tensor) -> tl.tensor:
-    """A float's bits are a rough one."""
-    return tl.maximum(count.to(tl.float32), 0.5).to(tl.int32, bitcast=True)
-
-
-@inline
-def _distance(count: tl.tensor, aim: tl.tensor) -> tl.tensor:
-    """Of its logarithm from that one. It is never 0."""
-    return (tl.abs(_logarithm(count) - aim) + 1).to(tl.float32)
-
-
-@inline
-def _range(ranks: tl.tensor, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The least range that has all the ranks of this one, which has some."""
-    least = tl.min(tl.where(ranks >= low, ranks, NAN_RANK))
-    return least, tl.max(tl.where(ranks < high, ranks, NO_RANK)) + 1
-
-
-@inline
-def _cut(ranks: tl.tensor, count: tl.tensor, wanted: tl.tensor, spare: tl.tensor) -> tl.tensor:
-    """A rank that at least `wanted` of the `count` reach. Either at most `spare` more reach it, or
-    fewer than `wanted` pass it.
-
-    High scores thin out about exponentially, so the first steps are regula falsi on the logarithm
-    of how many reach each end. The end that stays has its weight cut, as in the Pegasus method, or
-    it would hold the other back. Later steps halve the range, which bounds their number.
-    """
-    low, high = _range(ranks, NO_RANK + 1, NAN_RANK + 1)
-    step, at_low, at_high = tl.zeros([], tl.int32), tl.cast(count, tl.int32), tl.zeros([], tl.int32)
-    aim = _logarithm(wanted + spare // 2)
-    over, under = _distance(at_low, aim), _distance(at_high, aim)
-    while low + 1 < high:
-        guess = _ranks(_score(low) + (_score(high) - _score(low)) * (over / (over + under)))
-        halfway = (low >> 1) + (high >> 1) + (low & high & 1)
-        middle = tl.where((step < GUESSES) & (low < guess) & (guess < high), guess, halfway)
-        reached = tl.sum((ranks >= middle).to(tl.int32))
-        enough, miss = reached >= wanted, _distance(reached, aim)
-        low, high = tl.where(enough, middle, low), tl.where(reached > wanted + spare, high, middle)
-        if ((reached == at_low) | (reached == at_high)) & (low < high):  # as among ties
-            low, high = _range(ranks, low, high)
-        at_low, at_high = tl.where(enough, reached, at_low), tl.where(enough, at_high, reached)
-        rest = over * under / (tl.where(enough, over, under) + miss)
-        over, under = tl.where(enough, miss, rest), tl.where(enough, rest, miss)
-        step += 1
-    return low
 
 
 @inline
@@ -230,8 +166,10 @@ def _find_candidates(
     while count < S.top_k:
         sample = _sample(scores, visible, S)
         block = _bytes(scores, tl.arange(0, S.marked * S.threads), visible)
-        cut = _cut(_ranks(sample), S.sample, tl.minimum(wanted, S.sample), wanted // 8)
-        floor = tl.where(wanted < S.sample, _score(cut), float("-inf"))
+        cut = find_cut(
+            (searchable(sample, True),), S.sample, tl.minimum(wanted, S.sample), wanted // 8
+        )
+        floor = tl.where(wanted < S.sample, score_of(cut), float("-inf"))
         _mark(scores, block, marks, visible, floor, S)
         tl.debug_barrier()
         count = _list(marks, visible, 0, S.room, cells, S)
@@ -242,13 +180,25 @@ def _find_candidates(
 @inline
 def _mark_best(scores: tl.tensor, marks: tl.tensor, visible: tl.tensor, S: tl.constexpr) -> None:
     """Of few scores, mark the best `top_k` and those that are tied with the last of them."""
-    byte = tl.arange(0, S.few // BYTE)
-    entry = byte[:, None] * BYTE + tl.arange(0, RUN)[None, :]
-    lower, upper = _bytes(scores, byte, visible)
-    lower = tl.where(entry < visible, _ranks(lower), NO_RANK)
-    upper = tl.where(entry + RUN < visible, _ranks(upper), NO_RANK)
-    cut = _cut(tl.join(lower, upper), visible, tl.full([], S.top_k, tl.int32), 0)
-    _store_marks((lower, upper), cut, marks, byte, visible)
+    rows: tl.constexpr = min(S.threads, S.few // BYTE)  # of a block, each a byte of marks
+    byte, size = tl.arange(0, rows), rows * BYTE
+    within = tl.arange(0, BYTE)[None, :]
+    entry = byte[:, None] * BYTE + within // 2 + within % 2 * RUN  # of the two halves, joined
+    loaded: Args = ()
+    blocks: Args = ()
+    for i in tl.static_range(S.few // (rows * BYTE)):  # all loads first, so that they overlap
+        lower, upper = _bytes(scores, i * rows + byte, visible)
+        loaded += (tl.reshape(tl.join(lower, upper), [rows, BYTE]),)
+    for i in tl.static_range(len(loaded)):
+        block = loaded[i]
+        if i * size < visible:
+            block = searchable(block, entry < visible - i * size)
+        blocks += (block,)
+    floor = score_of(find_cut(blocks, visible, tl.full([], S.top_k, tl.int32), 0))
+    for i in tl.static_range(len(blocks)):
+        if i * size < visible:
+            halves = tl.split(tl.reshape(blocks[i], [rows, RUN, 2]))
+            _store_marks(halves, floor, marks, i * rows + byte, visible)
 
 
 @inline
@@ -261,8 +211,10 @@ def _keep_best(
         cells + cell, tl.arange(0, S.threads)[:, None] * (S.room // S.threads) < count
     )
     found = tl.load(scores + tl.where(cell < count, entries, 0))  # masked, they would wait in turn
-    ranks = tl.where(cell < count, _ranks(found), NO_RANK)
-    cut = _cut(ranks, count, tl.full([], S.top_k, tl.int32), 0)
+    cut = find_cut((searchable(found, cell < count),), count, tl.full([], S.top_k, tl.int32), 0)
+    ranks = tl.where(cell < count, rank_of(found), NO_RANK)
+    if cut == TOP_RANK:
+        cut = tl.where(tl.sum((ranks == NAN_RANK).to(tl.int32)) < S.top_k, cut, NAN_RANK)
     # Two counts in one integer: of those above the cut, and of those that are tied with it.
     before, total = _sums_before(tl.where(ranks > cut, 1, tl.where(ranks == cut, 1 << 16, 0)))
     above, tied, open_places = before & 0xFFFF, before >> 16, S.top_k - (total & 0xFFFF)
@@ -292,7 +244,7 @@ def keep_best(
     ints = scratch.to(tl.pointer_type(tl.int32)) + places * width
     cells = ints + place * S.room
     marks = ints + places * S.room + place * tl.multiple_of(width // WORD, 8)
-    if visible <= S.few:
+    if S.sample == 0 or visible <= S.few:
         _mark_best(scores, marks, visible, S)
         tl.debug_barrier()
         count = _list_few(marks, visible, chosen, S)

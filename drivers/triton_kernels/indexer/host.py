@@ -32,7 +32,7 @@ from .scores import Keys, Strided, Wave
 
 MOST_WORKSPACE = 1 << 29  # bytes
 ROUNDED_TO = 256  # entries: a token's scores end with a whole block
-CUTS = 4  # for each program that the device can hold, where there are many tiles
+ROUNDS = 4  # of as many programs as the device can hold, where there are many tiles
 
 
 class Scorer(NamedTuple):
@@ -51,6 +51,7 @@ class Launch(NamedTuple):
 class Plan(NamedTuple):
     table: tuple[Any, ...]
     scorer: Scorer
+    keep_best: Program
     width: int  # scores of a token; 0 if no token needs any
     launches: list[Launch]
 
@@ -81,11 +82,14 @@ def _score_constants(
     )
 
 
-def _best_constants(setup: Setup[hal.Indexer]) -> best.Constants:
-    machine = machine_of(setup.driver)
-    found = tiles.best(machine, setup.spec.top_k, few_tokens=setup.role == "short")
+def _best_constants(setup: Setup[hal.Indexer]) -> list[best.Constants]:
+    """The last serves any context. One before it is quicker, for up to its `few` scores."""
+    spec, machine, short = setup.spec, machine_of(setup.driver), setup.role == "short"
+    found = [] if short else [tiles.best_of_few(machine, spec.top_k)]
+    if short or _width(spec, setup.limits.context) > found[0].few:
+        found.append(tiles.best(machine, spec.top_k, few_tokens=short))
     follows = machine.architecture == "sm_90"
-    return best.Constants(setup.spec.top_k, setup.spec.ratio, follows=follows, **found._asdict())
+    return [best.Constants(spec.top_k, spec.ratio, follows=follows, **x._asdict()) for x in found]
 
 
 def _width(spec: hal.Indexer, context: int) -> int:
@@ -99,8 +103,11 @@ def _token_bytes(width: int, room: int) -> int:
 
 
 def _cuts(count: int, resident: int) -> int:
-    """The pieces of a few tiles all run at once. Those of many are short, and even out."""
-    return resident - count if count <= resident // 8 else CUTS * resident
+    """The pieces of a few tiles all run at once. Those of many are short, and even out. A tile's
+    last piece adds half of one on average, for which the last round has to leave room."""
+    if count <= resident // 8:
+        return resident - count
+    return max(ROUNDS * resident - count // 2, resident)
 
 
 class TritonIndexer(TritonKernel[hal.Indexer]):
@@ -115,7 +122,7 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
             return f"top_k is {spec.top_k}, and it takes at most {tiles.MOST_TOP_K}"
         if _score_constants(setup, setup.limits.tokens, dense=True) is None:
             return "no tile of so many heads this wide fits the device"
-        if _token_bytes(_width(spec, context), _best_constants(setup).room) > MOST_WORKSPACE:
+        if _token_bytes(_width(spec, context), _best_constants(setup)[-1].room) > MOST_WORKSPACE:
             return f"one token's scores on a context of {context} pass {MOST_WORKSPACE} bytes"
         return unreadable(setup)
 
@@ -126,7 +133,7 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
         short = setup.role == "short"
         self._most_new = sorted({1, limits.short}) if short else [limits.tokens]
         tokens = min(limits.tokens, limits.rows * self._most_new[-1])
-        each = _token_bytes(_width(self.spec, limits.context), self._best_sizes.room)
+        each = _token_bytes(_width(self.spec, limits.context), self._best_sizes[-1].room)
         self._room = min(tokens * each, MOST_WORKSPACE)  # bytes
         self._scratch = Scratch(all=((self._room // 4,), torch.float32))
         self.workspace = self._scratch.bytes
@@ -151,15 +158,13 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
             assert sizes is not None
             program = self.compile(scores.score_entries, sizes, **types)
             resident = program.resident(self.machine) * self.machine.processors
-            self._scorers.append(Scorer(program, sizes.tokens * sizes.products, resident))
-        self._keep_best = self.compile(
-            best.keep_best,
-            self._best_sizes,
-            out=Strided(*view_type(torch.int32, spec.top_k, 1)),
-            scratch=pointer(torch.float32),
-            width=Type("i32", ROUNDED_TO),
-            rows=ROWS,
-        )
+            self._scorers.append(Scorer(program, sizes.tokens, resident))
+        types |= {
+            "out": Strided(*view_type(torch.int32, spec.top_k, 1)),
+            "scratch": pointer(torch.float32),
+            "width": Type("i32", ROUNDED_TO),
+        }
+        self._keepers = [self.compile(best.keep_best, x, **types) for x in self._best_sizes]
         self._bound = by_cache(
             caches, lambda c: (view(c["k"]), view(c["scales"]) if scales else (self.nothing, 0))
         )
@@ -170,7 +175,7 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
             context = int((rows.past + rows.new).max(initial=0))
         width = _width(self.spec, context)
         scorer = self._scorers[0 if rows.max_new == 1 else -1]
-        most = self._room // _token_bytes(width, self._best_sizes.room)
+        most = self._room // _token_bytes(width, self._best_sizes[-1].room)
         total = max(1, min(rows.tokens, rows.count * rows.max_new))
         wave = cdiv(total, cdiv(total, most))
         launches = []
@@ -179,7 +184,8 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
             count = min(tokens, tokens // scorer.tokens + rows.count)  # of tiles, at most
             cuts = max(1, min(_cuts(count, scorer.resident), count * width // ROUNDED_TO))
             launches.append(Launch(first, tokens, count + cuts, cuts))
-        return Plan(rows.table, scorer, width, launches)
+        keep_best = self._keepers[0 if width <= self._best_sizes[0].few else -1]
+        return Plan(rows.table, scorer, keep_best, width, launches)
 
     def run(self, plan: Plan, call: SelectCall, cache: Cache, workspace: Tensor) -> None:
         inputs = view(call.q), self.floats(call.weights), *self._bound[id(cache)]
@@ -188,4 +194,4 @@ class TritonIndexer(TritonKernel[hal.Indexer]):
         for first, tokens, programs, cuts in plan.launches:
             # Also where it has nothing to score: the next reads the rows before it waits for this.
             plan.scorer.program(programs, *inputs, found, plan.table, (first, tokens), cuts)
-            self._keep_best(tokens, view(call.out), scratch, plan.width, plan.table, first)
+            plan.keep_best(tokens, view(call.out), scratch, plan.width, plan.table, first)

@@ -49,8 +49,9 @@ class Constants:
     head_block: int
     channel_block: int
     entries: int  # in a block
-    tokens: int  # in a product
-    products: int  # in a tile
+    tokens: int  # in a tile
+    products: int  # that share out its heads
+    run: int  # heads of one token that are neighbours in a product
     warps: int
     stages: int
     registers: int
@@ -95,7 +96,7 @@ def _row_work(rows: Args, row: tl.tensor, wave: Args, S: tl.constexpr) -> tuple[
     unscored: tl.constexpr = min((S.top_k + 1) * S.ratio - 1, 2**30)
     low = tl.maximum(tl.maximum(begin, unscored - past), 0)
     high = tl.minimum(begin + wave.tokens, new)
-    tiles = tl.cdiv(tl.maximum(high - low, 0), S.tokens * S.products)
+    tiles = tl.cdiv(tl.maximum(high - low, 0), S.tokens)
     return low, high, tiles, tl.where(tiles > 0, tl.cdiv((past + high) // S.ratio, S.entries), 0)
 
 
@@ -120,8 +121,8 @@ def own_piece(rows: Args, wave: Args, cuts: tl.tensor, S: tl.constexpr) -> Args:
     entry, pieces = entry_of(rows, row), tl.maximum(tl.cdiv(row_blocks, longest), 1)
     # Neighbours take the same entries for other tokens, so that the keys come from the L2 cache.
     piece, tile = number // tl.maximum(row_tiles, 1), number % tl.maximum(row_tiles, 1)
-    token = begin + tile * S.tokens * S.products
-    tokens = tl.where(row_tiles > 0, tl.minimum(end - token, S.tokens * S.products), 0)
+    token = begin + tile * S.tokens
+    tokens = tl.where(row_tiles > 0, tl.minimum(end - token, S.tokens), 0)
     visible = (tl.load(entry + PAST, row_tiles > 0, 0) + token + tokens) // S.ratio
     own = tl.cdiv(visible, S.entries)
     size = tl.cdiv(own, pieces)
@@ -131,12 +132,23 @@ def own_piece(rows: Args, wave: Args, cuts: tl.tensor, S: tl.constexpr) -> Args:
 
 
 @inline
+def _pairs(product: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The token and the head of each column. In this order, the columns that a thread gets of an
+    NVIDIA product are all of one token, so it adds them up alone."""
+    heads: tl.constexpr = S.head_block // S.products
+    pair = tl.arange(0, S.tokens * heads)
+    return pair // S.run % S.tokens, product * heads + pair // (
+        S.run * S.tokens
+    ) * S.run + pair % S.run
+
+
+@inline
 def _queries(
-    q: Args, weights: Args, piece: Args, first: tl.constexpr, fp8: tl.constexpr, S: tl.constexpr
+    q: Args, weights: Args, piece: Args, product: tl.constexpr, fp8: tl.constexpr, S: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """One product's queries [channels, pairs], and their weights, which take in their scales."""
-    pair, channel = tl.arange(0, S.tokens * S.head_block), tl.arange(0, S.channel_block)[None, :]
-    index, head = first + pair // S.head_block, (pair % S.head_block).to(tl.int64)
+    index, head = _pairs(product, S)
+    head, channel = head.to(tl.int64), tl.arange(0, S.channel_block)[None, :]
     token = tl.load(piece.entry + START).to(tl.int64) + piece.token + index
     live = (index < piece.tokens) & (head < S.heads)
     source = at_token(q, token, head)[:, None] + channel
@@ -158,18 +170,21 @@ def _operands(q: Args, weights: Args, piece: Args, fp8: tl.constexpr, S: tl.cons
     """The same for each product of the tile."""
     found: Args = (_queries(q, weights, piece, 0, fp8, S),)
     for i in tl.static_range(1, S.products):
-        found += (_queries(q, weights, piece, i * S.tokens, fp8, S),)
+        found += (_queries(q, weights, piece, i, fp8, S),)
     return found
 
 
 @inline
-def _weighted(products: tl.tensor, weights: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """[entries, pairs] -> [entries, tokens]"""
+def _weighted(keys: tl.tensor, operands: Args, product: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """One product's share of the scores, as [entries, tokens]."""
+    queries, weights = operands[product]
+    zeros = tl.zeros([S.entries, queries.shape[1]], tl.float32)
+    products = dot(keys.to(queries.dtype), queries, zeros, "ieee")
     terms = tl.maximum(products, 0.0, tl.PropagateNan.ALL) * weights[None, :]
     if S.heads < S.head_block:  # an infinite key times a padding head's zeros is NaN
-        head = tl.arange(0, S.tokens * S.head_block) % S.head_block
-        terms = tl.where((head < S.heads)[None, :], terms, 0.0)
-    return tl.sum(tl.reshape(terms, [S.entries, S.tokens, S.head_block]), 2)
+        terms = tl.where((_pairs(product, S)[1] < S.heads)[None, :], terms, 0.0)
+    runs: tl.constexpr = S.head_block // S.products // S.run
+    return tl.sum(tl.sum(tl.reshape(terms, [S.entries, runs, S.tokens, S.run]), 1), 2)
 
 
 @triton.jit
@@ -202,12 +217,10 @@ def score_entries(
             keys = tl.load(source, channel < S.head_dim, 0.0)
         if S.quantised:
             scales = tl.load(k_scales.base + page * k_scales.stride + cell[:, None])
-        for i in tl.static_range(S.products):
-            queries, own = operands[i]
-            zeros = tl.zeros([S.entries, S.tokens * S.head_block], tl.float32)
-            found = _weighted(dot(keys.to(queries.dtype), queries, zeros, "ieee"), own, S)
-            if S.quantised:
-                found *= scales
-            index = i * S.tokens + token
-            target = scores.base + (place + index) * scores.stride + entries[:, None]
-            tl.store(target, found, index < piece.tokens)
+        found = _weighted(keys, operands, 0, S)
+        for product in tl.static_range(1, S.products):
+            found += _weighted(keys, operands, product, S)
+        if S.quantised:
+            found *= scales
+        target = scores.base + (place + token) * scores.stride + entries[:, None]
+        tl.store(target, found, token < piece.tokens)

@@ -15,6 +15,7 @@ class ScoreTiles(NamedTuple):
     entries: int
     tokens: int
     products: int
+    run: int
     warps: int
     stages: int
     registers: int = 0  # of a thread, at most; 0 leaves them to the compiler
@@ -45,7 +46,7 @@ def scores(
     for entries, pairs, products, ahead in (SCORES if itemsize < 4 else []) + SCORES_SMALL:
         pairs = max(min(pairs, padded(min(most_tokens, MOST_TOKENS) * head_block)), head_block)
         tokens = pairs // head_block
-        products = min(products, -(-most_tokens // tokens))
+        products = min(products, -(-most_tokens // tokens), head_block)
         if machine.nvidia:  # a page's number is loaded as far ahead of its keys as those are
             stages, buffers = 1 + 2 * ahead, 1 + ahead
         else:  # loads are staged in registers
@@ -53,7 +54,8 @@ def scores(
         held = (products * pairs + buffers * entries) * channel_block * itemsize + 8192
         if pairs <= MOST_PAIRS and held <= machine.shared // (2 if products > 1 else 1):
             registers = THREE_PROGRAMS if products > 1 and machine.architecture == "sm_90" else 0
-            return ScoreTiles(entries, tokens, products, 4, stages, registers)
+            run = min(2, head_block // products)
+            return ScoreTiles(entries, tokens * products, products, run, 4, stages, registers)
     return None
 
 
@@ -65,4 +67,15 @@ def best(machine: Machine, top_k: int, few_tokens: bool) -> BestTiles:
     few = min(4 * room, threads * registers // 2)
     return BestTiles(
         few, room, min(room, 4096), 4, 4, threads // 2, threads, threads // lanes, registers
+    )
+
+
+def best_of_few(machine: Machine, top_k: int) -> BestTiles:
+    """For many tokens whose scores all fit in registers. With half the threads, twice as many
+    programs are resident, and fill one another's waits."""
+    tiles = best(machine, top_k, few_tokens=False)
+    threads = tiles.threads // 2
+    few = -(-3 * tiles.room // (8 * threads)) * 8 * threads  # in whole bytes of marks
+    return tiles._replace(
+        few=few, sample=0, dense=threads // 2, threads=threads, warps=tiles.warps // 2
     )
