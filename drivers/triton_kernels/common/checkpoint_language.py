@@ -13,6 +13,17 @@ QUIET_NAN = tl.constexpr(planes.QUIET_NAN)
 
 
 @inline
+def joined(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    return ((high.to(tl.int32) << 16) + low.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@inline
+def split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), QUIET_NAN)
+    return ((bits + 0x8000) >> 16).to(tl.int16), bits.to(tl.int16)
+
+
+@inline
 def load_rounded(cells: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """The first plane alone, as bfloat16; or the whole checkpoint, in its own type."""
     if S.plane_stride > 0:
@@ -25,16 +36,15 @@ def load_cells(cells: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
     """All their bits, as float32."""
     x = tl.load(cells, mask, 0, eviction_policy="evict_first")
     if S.plane_stride > 0:
-        low = tl.load(cells + S.plane_stride, mask, 0, eviction_policy="evict_first")
-        x = ((x.to(tl.int32) << 16) + low.to(tl.int32)).to(tl.float32, bitcast=True)
+        x = joined(x, tl.load(cells + S.plane_stride, mask, 0, eviction_policy="evict_first"))
     return x.to(tl.float32)
 
 
 @inline
 def store_cells(cells: tl.tensor, x: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
     if S.plane_stride > 0:
-        bits = tl.where(x == x, x.to(tl.int32, bitcast=True), QUIET_NAN)
-        tl.store(cells, ((bits + 0x8000) >> 16).to(tl.int16), mask)
-        tl.store(cells + S.plane_stride, bits.to(tl.int16), mask)
+        high, low = split(x)
+        tl.store(cells, high, mask)
+        tl.store(cells + S.plane_stride, low, mask)
     else:
         tl.store(cells, narrow(x, cells.dtype.element_ty), mask)

@@ -24,8 +24,10 @@ async_gather = _either(async_copy, "async_load", "async_copy_global_to_shared")
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> Any:
-    return gl.NVMMADistributedLayout([3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+def accumulator(columns: int, warps: int = 4) -> Any:
+    return gl.NVMMADistributedLayout(
+        [3, 0], warps_per_cta=[warps, 1], instr_shape=[16, columns, 16]
+    )
 
 
 @gluon.constexpr_function

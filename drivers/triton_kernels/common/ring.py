@@ -80,18 +80,13 @@ class TritonRing(TritonKernel[S]):
             "nvidia": self.machine.nvidia,
         }
 
-    def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
-        """Of the arguments q, k, v, out, parts, rows and checks."""
-        keys, values = (
-            Tokens(*view_type(self.setup.dtype, n, 2)) for n in (self.keys, self.values)
-        )
-
+    def parts_type(self, caches: Sequence[Cache]) -> RingParts:
         def type_of(name: str, strides: int) -> tuple[Type, ...]:
             part, bound = self.setup.parts[name], [c[name] for c in caches if name in c]
             return view_type(part.dtype, part.shape[-1], strides, bound)
 
         stored = [cache[PLANES if PLANES in cache else "state"] for cache in caches]
-        parts = RingParts(
+        return RingParts(
             state=Matrices(*view_type(stored[0].dtype, stored[0].shape[-1], 3, stored)),
             position=Counters(*type_of("position", 2)),
             ring_keys=Matrices(*type_of("ring_keys", 3)),
@@ -99,8 +94,14 @@ class TritonRing(TritonKernel[S]):
             ring_decays=Matrices(*type_of(self.decays, 3)),
             span=Counters(*view_type(torch.int32, 1, 2)),
         )
+
+    def types(self, caches: Sequence[Cache]) -> dict[str, Signature]:
+        """Of the arguments q, k, v, out, parts, rows and checks."""
+        keys, values = (
+            Tokens(*view_type(self.setup.dtype, n, 2)) for n in (self.keys, self.values)
+        )
         tokens: dict[str, Signature] = {"q": keys, "k": keys, "v": values, "out": values}
-        return tokens | {"parts": parts, "rows": ROWS, "checks": CHECKS}
+        return tokens | {"parts": self.parts_type(caches), "rows": ROWS, "checks": CHECKS}
 
     def bind(self, caches: Sequence[Cache]) -> None:
         self.bound = by_cache(caches, lambda cache: (layout_of(cache), self._parts(cache)))

@@ -37,12 +37,12 @@ ROUND_PAIR = gl.constexpr("""{
 
 @dataclass(frozen=True)
 class Constants(PrefillShape):
-    carriers: int  # warpgroups, each with 64 values
     solvers: int  # warpgroups, which take the batches in turn
     slots: int  # batches that are solved, or being solved
-    carrier_registers: int
+    tiles: int  # in a mover's ring
+    state_turns: int  # at that ring, for one state; 0 if a carrier must load and store it itself
     solver_registers: int
-    other_registers: int  # of the single warps
+    other_registers: int  # of the single warps; the carrier has what is left
 
 
 class Buffers(NamedTuple):
@@ -69,9 +69,10 @@ class Work(NamedTuple):
 
 
 class Values(NamedTuple):
-    """What a carrier shares with its mover: rings of chunks."""
+    """What a carrier shares with its mover: rings of turns."""
 
-    tiles: Any  # v, and then y in its place
+    tiles: Any  # v, and then y in its place; or some of a checkpoint, and then of a state
+    kept: Any  # whether that state goes to its slot
     arrived: Any  # barriers
     finished: Any
 
@@ -86,9 +87,9 @@ def threads(warps: int, columns: int = 0) -> Any:
 
 
 @gluon.constexpr_function
-def with_head(layout: Any) -> Any:
-    """A tile's layout, for [1, tokens, channels]."""
-    return gl.NVMMASharedLayout(layout.swizzle_byte_width, element_bitwidth=16, rank=3)
+def with_axes(layout: Any, rank: int) -> Any:
+    """A tile's layout, for a block with more axes in front."""
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, element_bitwidth=16, rank=rank)
 
 
 @gluon.constexpr_function
@@ -155,16 +156,16 @@ def broadcast(floats: Shared, first: gl.constexpr, count: gl.constexpr) -> Args:
 def halves(x: gl.tensor) -> Args:
     """The left and the right columns of an accumulator."""
     width: gl.constexpr = x.shape[1] // 2
-    left, right = x.reshape([64, 2, width]).permute(0, 2, 1).split()
-    layout: gl.constexpr = accumulator(width)
+    left, right = x.reshape([x.shape[0], 2, width]).permute(0, 2, 1).split()
+    layout: gl.constexpr = accumulator(width, gl.num_warps())
     return gl.convert_layout(left, layout, True), gl.convert_layout(right, layout, True)
 
 
 @gluon.jit
 def beside(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     """The inverse of `halves`."""
-    both = gl.join(left, right).permute(0, 2, 1).reshape([64, 2 * left.shape[1]])
-    return gl.convert_layout(both, accumulator(both.shape[1]), assert_trivial=True)
+    both = gl.join(left, right).permute(0, 2, 1).reshape([left.shape[0], 2 * left.shape[1]])
+    return gl.convert_layout(both, accumulator(both.shape[1], gl.num_warps()), assert_trivial=True)
 
 
 @gluon.jit
@@ -201,6 +202,21 @@ def widened(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def packed(x: gl.tensor) -> gl.tensor:
+    """Pairs of bfloat16, in every other element. A loop would give each one a register."""
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $2; mov.b32 $1, 0;", "=r,=r,r", [x], gl.int32, is_pure=True, pack=2
+    )
+
+
+@gluon.jit
+def unpacked(pairs: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r,r", [pairs], gl.bfloat16, is_pure=True, pack=2
+    )
+
+
+@gluon.jit
 def pieces(x: gl.tensor, count: gl.constexpr) -> Args:
     """One or two bfloat16 tensors that add up to x, the larger first."""
     found = ()
@@ -222,7 +238,7 @@ def described(
         shape=[heads, gl.maximum(work.tokens, 1), width],
         strides=[x.head_stride, x.token_stride, 1],
         block_shape=[1, block[0], block[1]],
-        layout=with_head(layout),
+        layout=with_axes(layout, 3),
     )
 
 

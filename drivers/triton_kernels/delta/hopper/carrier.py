@@ -1,8 +1,8 @@
-"""A carrier: the warpgroup that holds 64 values of the state, as two halves of [values, keys].
+"""The carrier: a warpgroup for each 64 values, holding the state as two halves of [values, keys].
 
 It computes what `prefill_kernel` does, but finds u a block of tokens at a time. In a batch whose β
 are all at most 1, rounding S and x once acts as a rounding of v, which later tokens damp, so their
-smaller pieces are left out. One more warp, its mover, fetches its v and stores its y.
+smaller pieces are left out.
 """
 
 from typing import Any, NamedTuple
@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -22,9 +20,7 @@ from ...common.hopper import (
     Shared,
     accumulator,
     announce,
-    async_store,
     await_turn,
-    barriers,
     of_batch,
     reinterpret,
 )
@@ -32,41 +28,29 @@ from ...common.language import Args
 from .buffers import (
     BLOCK,
     HALF,
-    Values,
-    as_block,
     beside,
-    described,
-    fetch,
     halves,
     keep_order,
     of_chunk,
     overshoots,
+    packed,
     pieces,
     tile_of,
+    unpacked,
 )
 from .channel_solver import TILES, WRITES_TILE
-from .slot import admission, initial_state, leave_state, prefetch_state
-
-HELD_TOKENS = gl.constexpr(128)  # of v and y, which is room for half of a carrier's state too
+from .slot import admission, close_row, exchange, source_state, store_summary, summary_state
 
 
 class Chunk(NamedTuple):
     batch: Any  # among all of the program's
     index: Any  # in that batch
-    turn: Any  # at the mover's rings, where each head has a turn for each chunk and one more
-
-
-@gluon.jit
-def allocate_values(S: gl.constexpr) -> Args:
-    stages: gl.constexpr = HELD_TOKENS // S.chunk
-    tiles = gl.allocate_shared_memory(gl.bfloat16, [stages, S.chunk, HALF], TILE)
-    return Values(tiles, arrived=barriers(stages, 1), finished=barriers(stages, 1))
 
 
 @gluon.jit
 def _operands(x: gl.tensor, count: gl.constexpr, columns: gl.constexpr) -> Args:
     """Pieces of x, as left operands of a product with this many columns."""
-    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator(columns), k_width=2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, accumulator(columns, gl.num_warps()), k_width=2)
     return [gl.convert_layout(piece, layout, assert_trivial=True) for piece in pieces(x, count)]
 
 
@@ -112,7 +96,7 @@ def _start_block(
     """A block's u and its part of its own y; then its parts of the next block's k·S and y."""
     columns: gl.constexpr = 2 * (S.chunk - block * BLOCK)
     operands = _operands(x, count, columns)
-    total = gl.zeros([64, columns], gl.float32, accumulator(columns))
+    total = gl.zeros([S.value_block, columns], gl.float32, accumulator(columns, S.warps))
     for i in gl.static_range(count):
         for piece in gl.static_range(count + 1 - i):
             solved = _solved(buffers, at, block, piece, S)
@@ -122,13 +106,12 @@ def _start_block(
 
 @gluon.jit
 def _updates_and_outputs(
-    state: Args, values: Args, buffers: Args, at: Args, count: gl.constexpr,
-    S: gl.constexpr,
-) -> Args:  # fmt: skip
+    state: Args, v: gl.tensor, buffers: Args, at: Args, count: gl.constexpr, S: gl.constexpr
+) -> Args:
     """d_last·S, u and y of a chunk, from `count` pieces of S and of x."""
-    batch, chunk, turn = at
-    both: gl.constexpr = accumulator(2 * S.chunk)  # k's tokens, and then q's
-    total = gl.zeros([64, 2 * S.chunk], gl.float32, both)
+    batch, chunk = at
+    both: gl.constexpr = accumulator(2 * S.chunk, S.warps)  # k's tokens, and then q's
+    total = gl.zeros([S.value_block, 2 * S.chunk], gl.float32, both)
     for half in gl.static_range(2):
         old = _operands(state[half], count, 2 * S.chunk)
         reads = _tiles(buffers, batch, 0, 2 * S.chunk, S).index(2 * half + chunk).permute((1, 0))
@@ -139,12 +122,10 @@ def _updates_and_outputs(
                 rest = _tiles(buffers, batch, 1, 2 * S.chunk, S).index(2 * half + chunk)
                 total = warpgroup_mma(old[0], rest.permute((1, 0)), total, is_async=True)
             total = warpgroup_mma_wait(0, deps=[total])  # four pieces at once would spill
-    await_turn(values.arrived, turn)
-    v = of_batch(values.tiles, turn).permute((1, 0)).load(accumulator(S.chunk))
     scales = _row(of_batch(buffers.scales, batch), chunk, 0, 2 * S.chunk, both)
     carries = of_batch(buffers.carries, batch)
     if not S.per_channel:
-        carry = _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF))
+        carry = _row(carries, chunk, S.chunk - 1, 1, accumulator(HALF, S.warps))
     keep_order()
     known, y = halves(warpgroup_mma_wait(0, deps=[total]) * scales)
     x = v.to(gl.float32) - known
@@ -152,8 +133,8 @@ def _updates_and_outputs(
     low, high = state
     if S.per_channel:
         total = _start_block(x, buffers, at, 0, count, S)
-        low *= _row(carries, chunk, 0, HALF, accumulator(HALF))
-        high *= _row(carries, chunk, HALF, HALF, accumulator(HALF))
+        low *= _row(carries, chunk, 0, HALF, accumulator(HALF, S.warps))
+        high *= _row(carries, chunk, HALF, HALF, accumulator(HALF, S.warps))
         total, low, high = warpgroup_mma_wait(0, deps=[total, low, high])
         u, mixed = halves(total)
     else:
@@ -182,93 +163,73 @@ def _start_adding(
 
 @gluon.jit
 def _through_batch(
-    state: Args, values: Args, buffers: Args, batch: gl.tensor, turn: gl.tensor, chunks: gl.tensor,
+    state: Args, tile: Shared, buffers: Args, batch: gl.tensor, chunks: gl.tensor,
     count: gl.constexpr, S: gl.constexpr,
 ) -> Args:  # fmt: skip
-    """The state after a batch's chunks, whose y it leaves to the mover.
+    """The state after a batch's chunks, whose y it leaves in the tile of their v.
 
     Each `count` has a loop of its own. Where both arms of a branch form the same address for the
     matrix unit, ptxas 12.8 may compute it in only one. `matrix_addresses` looks out for that.
     """
     low, high = state
-    for index in range(chunks):
-        at = Chunk(batch, index, turn + index)
-        low, high, u, y = _updates_and_outputs((low, high), values, buffers, at, count, S)
+    tile = tile.permute((1, 0))
+    v, later = halves(packed(tile.load(accumulator(2 * S.chunk, S.warps))))
+    for index in range(chunks):  # Each y joins the queue that the v leave.
+        at = Chunk(batch, index)
+        low, high, u, y = _updates_and_outputs((low, high), unpacked(v), buffers, at, count, S)
         updates = _operands(u, 2, HALF)
         first = _start_adding(low, updates, buffers, at, 0, S)
         second = _start_adding(high, updates, buffers, at, 1, S)
-        of_batch(values.tiles, at.turn).permute((1, 0)).store(y.to(gl.bfloat16))
+        v, later = later, packed(y.to(gl.bfloat16))
         low, high = warpgroup_mma_wait(0, deps=[first, second])
-        announce(values.finished, at.turn + 1)
+    tile.store(unpacked(beside(gl.where(chunks == 1, later, v), later)))
+    return low, high
+
+
+@gluon.jit
+def _through_head(
+    state: Args, values: Args, buffers: Args, work: Args, batch: gl.tensor, turn: gl.tensor,
+    S: gl.constexpr,
+) -> Args:  # fmt: skip
+    """`batch` and `turn` are its first."""
+    low, high = state
+    chunks = gl.cdiv(work.tokens, S.chunk)
+    for done in range(0, chunks, 2):
+        await_turn(values.arrived, turn)
+        await_turn(buffers.filled, batch)
+        tile, some = of_batch(values.tiles, turn), gl.minimum(chunks - done, 2)
+        if overshoots(buffers, batch):
+            low, high = _through_batch((low, high), tile, buffers, batch, some, 2, S)
+        else:
+            low, high = _through_batch((low, high), tile, buffers, batch, some, 1, S)
+        announce(buffers.freed, batch)
+        mbarrier.arrive(of_batch(values.finished, turn))
+        batch, turn = batch + 1, turn + 1
     return low, high
 
 
 @gluon.jit
 def carry(
     values: Args, buffers: Args, work: Args, parts: Args, segment: Args, rows: Args, checks: Args,
-    own: gl.constexpr, S: gl.constexpr,
-) -> None:  # fmt: skip
-    """A state passes through the tiles of v. So for each head the mover first hears that they are
-    free, and last tells the same."""
-    chunks, batch, turn = gl.cdiv(work.tokens, S.chunk), 0, 0
-    for head in range(work.head, work.head + work.heads):
-        row = admission(parts, segment, head, own, rows, checks)
-        low, high = initial_state(parts, segment, row, values.tiles, own, S)
-        announce(values.finished, turn)
-        if head + 1 < work.head + work.heads:
-            prefetch_state(parts, row, segment.first + own * HALF, S)
-        for done in range(0, chunks, 2):
-            await_turn(buffers.filled, batch)
-            some = gl.minimum(chunks - done, 2)
-            if overshoots(buffers, batch):
-                low, high = _through_batch((low, high), values, buffers, batch, turn, some, 2, S)
-            else:
-                low, high = _through_batch((low, high), values, buffers, batch, turn, some, 1, S)
-            turn += some
-            batch += 1
-        await_turn(values.arrived, turn)
-        turn += 1
-        leave_state((low, high), parts, segment, row, values.tiles, rows, checks, own, S)
-
-
-@gluon.jit
-def move(
-    v: Args, out: Args, values: Args, buffers: Args, work: Args, segment: Args, own: gl.constexpr,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """A program that finds M loads from past the last value, which gives zeros."""
-    source = described(v, work, S.heads, S.values, (S.chunk, HALF), TILE)
-    target = described(out, work, S.heads, S.values, (S.chunk, HALF), TILE)
-    first, chunks = segment.first + own * HALF, gl.cdiv(work.tokens, S.chunk)
-    ahead: gl.constexpr = values.tiles.shape[0] - 1
-    batch, turn = 0, 0
-    for head in range(work.head, work.head + work.heads):
-        await_turn(values.finished, turn)
-        fence_async_shared()
-        for number in range(-ahead, chunks):
-            if number >= 0:
-                await_turn(values.finished, turn + number + 1)
-                if (number % 2 == 1) | (number == chunks - 1):
-                    mbarrier.arrive(of_batch(buffers.freed, batch + number // 2))
-                fence_async_shared()
-                if segment.emits:
-                    y = as_block(of_batch(values.tiles, turn + number), target)
-                    corner = [head.to(gl.int32), number * S.chunk, first]
-                    async_store(target, corner, y)
-                tma.store_wait(1)
-            later = number + ahead
-            if later < chunks:
-                arrived = of_batch(values.arrived, turn + later)
-                mbarrier.expect(arrived, S.chunk * HALF * 2)
-                fetch(
-                    source,
-                    head,
-                    later * S.chunk,
-                    first,
-                    of_batch(values.tiles, turn + later),
-                    arrived,
-                )
-        tma.store_wait(0)
-        announce(values.arrived, turn + chunks)
-        batch += work.batches
-        turn += chunks + 1
+    """The loop goes round once more than there are heads, to give the mover the last state. Only a
+    whole row has several."""
+    low, high = summary_state(segment, S)
+    kept, turn = False, 0
+    for number in range(work.heads + 1):
+        head = work.head + gl.minimum(number, work.heads - 1)
+        row = admission(parts, segment, head, rows, checks, S)
+        if gl.where(number == 0, segment.opens, segment.closes):
+            low, high = exchange((low, high), kept, values, turn, S)
+            turn += S.state_turns
+        if number < work.heads:
+            if segment.opens:
+                low, high = source_state((low, high), parts, segment, row, S)
+            batch = number * work.batches
+            low, high = _through_head((low, high), values, buffers, work, batch, turn, S)
+            kept, turn = row.admitted, turn + work.batches
+            if segment.closes:
+                close_row((low, high), parts, segment, row, rows, checks, S)
+    if (segment.closes | segment.resumes) == 0:
+        store_summary((low, high), segment, S)

@@ -101,7 +101,7 @@ def allocate(g: Args, S: gl.constexpr) -> Args:
         carries=vectors(S.slots, 2 * HALF),
         overshoots=flags(S.slots + 2),  # the loader writes these, up to two batches ahead
         filled=barriers(S.slots, 1),
-        freed=barriers(S.slots, S.carriers),
+        freed=barriers(S.slots, 1),
     )
     inputs = Inputs(
         queries=gl.allocate_shared_memory(gl.bfloat16, [2 * CHUNK, 2 * HALF], LINES),

@@ -10,7 +10,7 @@ from torch import Tensor
 import hal
 from hal.plugins import Cache, DeltaCall, Rows, Scratch, Setup
 
-from ...common.program import cdiv, checks_of, view, without_hopper_gluon
+from ...common.program import VECTOR_BYTES, cdiv, checks_of, view, without_hopper_gluon
 from ...common.ring import layout_of
 from ..prefill import Launch, Plan, Scan, SegmentedPrefill
 from ..prefill_segments import LEAST_SAVING, WHOLE
@@ -23,19 +23,19 @@ SHORT_ROW = 512  # tokens; on rows of 2,048, a program for each head was the fas
 
 class Tiles(NamedTuple):
     value_block: int
+    warps: int
     chunk: int
-    carriers: int
     solvers: int
     slots: int
-    carrier_registers: int
+    tiles: int
     solver_registers: int
     other_registers: int = 40
 
 
-WHOLE_HEADS = Tiles(128, 32, 2, 1, 2, carrier_registers=176, solver_registers=120)
-HALF_HEADS = Tiles(64, 32, 1, 2, 3, carrier_registers=200, solver_registers=136)
+WHOLE_HEADS = Tiles(128, warps=8, chunk=32, solvers=1, slots=2, tiles=4, solver_registers=120)
+HALF_HEADS = Tiles(64, warps=4, chunk=32, solvers=2, slots=3, tiles=2, solver_registers=136)
 PER_CHANNEL = Tiles(
-    128, 16, 2, 1, 2, carrier_registers=144, solver_registers=168, other_registers=56
+    128, warps=8, chunk=16, solvers=1, slots=2, tiles=4, solver_registers=168, other_registers=56
 )
 
 
@@ -57,7 +57,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
         super().__init__(setup)
         found = [PER_CHANNEL] if self.spec.per_channel else [WHOLE_HEADS, HALF_HEADS]
         self._sizes = [
-            self.constants(Constants, warps=4, stages=1, **tiles._asdict()) for tiles in found
+            self.constants(Constants, stages=1, state_turns=0, **tiles._asdict()) for tiles in found
         ]
         self._scratch = Scratch(summaries=self.allow_cuts(self._sizes[0]))
         self.workspace = self._scratch.bytes
@@ -67,11 +67,14 @@ class HopperDeltaPrefill(SegmentedPrefill):
 
         super().bind(caches)
         types = self.types(caches)
+        aligned = self.parts_type(caches).state.base.multiple == VECTOR_BYTES
         self._scans: dict[Any, list[Scan]] = {}
         for layout in set(map(layout_of, caches)):
             self._scans[layout] = []
+            moved = layout.plane_stride > 0 and aligned
             for sizes in self._sizes:
-                own = replace(sizes, **layout._asdict())
+                turns = HEAD_SIZE // sizes.chunk if moved else 0
+                own = replace(sizes, state_turns=turns, **layout._asdict())
                 program = self.compile(delta_prefill_hopper, own, **types)
                 self._scans[layout].append(Scan(program, sizes.slices, key_slices=sizes.slices))
 
@@ -83,7 +86,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
             waves = cdiv(plan.rows * self.heads // heads, processors)
             return max(waves * (heads * length + START_COST), heads * plan.longest + START_COST)
 
-        return min((n for n in (1, 2, 4) if self.heads % n == 0), key=duration)
+        return min((n for n in (1, 2, 4, 8) if self.heads % n == 0), key=duration)
 
     def plan(self, rows: Rows) -> tuple[Plan, bool, int]:
         """Heads are halved, which quickens them, where processors would else idle."""

@@ -13,7 +13,8 @@ from ...common.language import SLOT, START, Args
 from ..prefill_segments import own_segment
 from . import channel_solver, solver
 from .buffers import Work
-from .carrier import allocate_values, carry, move
+from .carrier import carry
+from .mover import allocate_values, move
 
 
 @gluon.jit
@@ -30,51 +31,44 @@ def delta_prefill_hopper(
         buffers, inputs = channel_solver.allocate(g, S)
     else:
         buffers, inputs = solver.allocate(S)
-    first = allocate_values(S)
-    if S.carriers == 2:
-        second = allocate_values(S)
+    values = allocate_values(S)
     fence_async_shared()
 
-    carrying: gl.constexpr = S.carrier_registers
     solving: gl.constexpr = S.solver_registers
     other: gl.constexpr = S.other_registers
     if S.per_channel:
         gl.warp_specialize(
             [
-                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
-                (carry, (second, buffers, work, parts, segment, rows, checks, 1, S)),
+                (carry, (values, buffers, work, parts, segment, rows, checks, S)),
                 (channel_solver.solve, (buffers, inputs, work, S)),
                 (channel_solver.finish, (buffers, inputs, work, S)),
                 (channel_solver.load, (q, k, g, beta, buffers, inputs, work, S)),
-                (move, (v, out, first, buffers, work, segment, 0, S)),
-                (move, (v, out, second, buffers, work, segment, 1, S)),
+                (move, (v, out, parts.state, values, work, segment, S)),
             ],
-            worker_num_warps=[4, 4, 1, 1, 1, 1],
-            worker_num_regs=[carrying, solving, other, other, other, other],
+            worker_num_warps=[4, 1, 1, 1],
+            worker_num_regs=[solving, other, other, other],
         )
-    elif S.carriers == 2:
+    elif S.solvers == 1:
         gl.warp_specialize(
             [
-                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
-                (carry, (second, buffers, work, parts, segment, rows, checks, 1, S)),
+                (carry, (values, buffers, work, parts, segment, rows, checks, S)),
                 (solver.solve, (buffers, inputs, work, 0, S)),
                 (solver.load, (k, g, beta, buffers, inputs, work, 0, S)),
                 (solver.load, (q, g, beta, buffers, inputs, work, 1, S)),
-                (move, (v, out, first, buffers, work, segment, 0, S)),
-                (move, (v, out, second, buffers, work, segment, 1, S)),
+                (move, (v, out, parts.state, values, work, segment, S)),
             ],
-            worker_num_warps=[4, 4, 1, 1, 1, 1],
-            worker_num_regs=[carrying, solving, other, other, other, other],
+            worker_num_warps=[4, 1, 1, 1],
+            worker_num_regs=[solving, other, other, other],
         )
     else:
         gl.warp_specialize(
             [
-                (carry, (first, buffers, work, parts, segment, rows, checks, 0, S)),
+                (carry, (values, buffers, work, parts, segment, rows, checks, S)),
                 (solver.solve, (buffers, inputs, work, 0, S)),
                 (solver.solve, (buffers, inputs, work, 1, S)),
                 (solver.load, (k, g, beta, buffers, inputs, work, 0, S)),
                 (solver.load, (q, g, beta, buffers, inputs, work, 1, S)),
-                (move, (v, out, first, buffers, work, segment, 0, S)),
+                (move, (v, out, parts.state, values, work, segment, S)),
             ],
             worker_num_warps=[4, 4, 1, 1, 1],
             worker_num_regs=[solving, solving, other, other, other],

@@ -1,23 +1,18 @@
-"""Where a carrier's state comes from, and where it goes: a slot, or a segment's summary."""
+"""Where the carrier's state comes from, and where it goes: a slot, or a segment's summary."""
 
 from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.checkpoint_language import load_cells, store_cells
-from ...common.hopper import Shared, accumulator, barrier, reinterpret
-from ...common.language import NEW, PAST, SLOT, SOURCE, Args, prefetch
+from ...common.checkpoint_language import joined, load_cells, split, store_cells
+from ...common.hopper import accumulator, announce, await_turn, barrier, of_batch
+from ...common.language import NEW, PAST, SLOT, SOURCE, Args
 from ...common.ring_language import POSITION_TILE, admits_tile, at_head, load_position
 from ...common.span_language import report, store_span
 from ..language import ring_cells
 from ..prefill_segments import summary_size
-from .buffers import HALF
-
-# A half of the state, [values, keys], as a slot stores it, and on its way between that layout and
-# an accumulator's.
-STORED = gl.constexpr(gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1]))
-STAGED = gl.constexpr(gl.SwizzledSharedLayout(8, 2, 4, [0, 1]))
+from .buffers import HALF, beside, halves, set_flag
 
 
 class Row(NamedTuple):
@@ -26,48 +21,71 @@ class Row(NamedTuple):
     slot: Any
     past: Any
     end: Any
+    position: Any  # the tokens in the source's checkpoint
     admitted: Any
 
 
 @gluon.jit
 def admission(
-    parts: Args, segment: Args, head: gl.tensor, own: gl.constexpr, rows: Args, checks: Args
-) -> Args:
+    parts: Args, segment: Args, head: gl.tensor, rows: Args, checks: Args,
+    S: gl.constexpr,
+) -> Args:  # fmt: skip
     """The row's entry, and whether it continues its source."""
-    entry, first = segment.entry, gl.where(segment.maps, 0, segment.first + own * HALF)
-    past = gl.load(entry + PAST)
+    entry, first = segment.entry, gl.where(segment.maps, 0, segment.first)
+    past, source = gl.load(entry + PAST), gl.load(entry + SOURCE).to(gl.int64)
     return Row(
         head=head,
-        source=gl.load(entry + SOURCE).to(gl.int64),
+        source=source,
         slot=gl.load(entry + SLOT).to(gl.int64),
         past=past,
         end=past + gl.load(entry + NEW),
+        position=load_position(parts, source, head, first, past, S),
         admitted=admits_tile(parts, entry, head, first, rows, checks),
     )
 
 
 @gluon.jit
-def _rearranged(x: gl.tensor, staging: Shared, layout: gl.constexpr) -> gl.tensor:
-    staging = reinterpret(staging, gl.float32, [HALF, HALF], STAGED)
-    barrier()
-    staging.store(x)
-    barrier()
-    return staging.load(layout)
-
-
-@gluon.jit
-def _indices(half: gl.constexpr) -> Args:
-    """A half's values, from the carrier's first, as a column, and its keys as a row."""
-    value = gl.arange(0, HALF, gl.SliceLayout(1, accumulator(HALF)))[:, None]
-    return value, half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, accumulator(HALF)))[None, :]
-
-
-@gluon.jit
-def _summary_tile(
-    segment: Args, own: gl.constexpr, half: gl.constexpr, S: gl.constexpr
+def _exchange_keys(
+    state: gl.tensor, kept: gl.tensor, values: Args, turn: gl.tensor, S: gl.constexpr
 ) -> gl.tensor:
-    value, key = _indices(half)
-    return segment.summary + ((own * HALF + value) * S.key_block + key)
+    turns: gl.constexpr = state.shape[1] // S.chunk
+    if turns > 1:
+        left, right = halves(state)
+        left = _exchange_keys(left, kept, values, turn, S)
+        brought = beside(left, _exchange_keys(right, kept, values, turn + turns // 2, S))
+    else:
+        high, low = split(state)
+        await_turn(values.arrived, turn)
+        tile = of_batch(values.tiles, turn).permute((1, 0))
+        planes = halves(tile.load(accumulator(2 * S.chunk, S.warps)).to(gl.int16, bitcast=True))
+        tile.store(beside(high, low).to(gl.bfloat16, bitcast=True))
+        set_flag(of_batch(values.kept, turn), kept)
+        announce(values.finished, turn)
+        brought = joined(planes[0], planes[1])
+    return brought
+
+
+@gluon.jit
+def exchange(state: Args, kept: gl.tensor, values: Args, turn: gl.tensor, S: gl.constexpr) -> Args:
+    """Give the mover a state, which it stores if that is `kept`, for what it has brought."""
+    if S.state_turns > 0:
+        state = halves(_exchange_keys(beside(state[0], state[1]), kept, values, turn, S))
+    return state
+
+
+@gluon.jit
+def _indices(half: gl.constexpr, S: gl.constexpr) -> Args:
+    """A half's values, from the carrier's first, as a column, and its keys as a row."""
+    value = gl.arange(0, S.value_block, gl.SliceLayout(1, accumulator(HALF, S.warps)))[:, None]
+    return value, half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, accumulator(HALF, S.warps)))[
+        None, :
+    ]
+
+
+@gluon.jit
+def _summary_tile(segment: Args, half: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    value, key = _indices(half, S)
+    return segment.summary + (value * S.key_block + key)
 
 
 @gluon.jit
@@ -75,19 +93,8 @@ def _checkpoint_tile(
     parts: Args, slot: gl.tensor, head: gl.tensor, first: gl.tensor, half: gl.constexpr,
     S: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    value = gl.arange(0, HALF, gl.SliceLayout(1, STORED))[:, None]
-    key = half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, STORED))[None, :]
+    value, key = _indices(half, S)
     return at_head(parts.state, slot, head) + first + (value + key.to(gl.int64) * S.state_stride)
-
-
-@gluon.jit
-def prefetch_state(parts: Args, row: Args, first: gl.tensor, S: gl.constexpr) -> None:
-    """Bring the next head's checkpoint into the L2 cache."""
-    key = gl.arange(0, 2 * HALF, gl.BlockedLayout([1], [32], [4], [0])).to(gl.int64)
-    cells = at_head(parts.state, row.source, row.head + 1) + first + key * S.state_stride
-    if row.past > 0:
-        for line in gl.static_range(2):  # of each plane, or of each half of the values
-            prefetch(cells + line * (S.plane_stride if S.plane_stride > 0 else HALF // 2))
 
 
 @gluon.jit
@@ -96,7 +103,7 @@ def _replayed(
 ) -> gl.tensor:
     """After one token of the ring."""
     keys, values, decays = cells
-    value, key = _indices(half)
+    value, key = _indices(half, S)
     if S.per_channel:
         decays += key
     added = gl.load(values + first + value) * gl.load(keys + key).to(gl.float32)
@@ -104,55 +111,59 @@ def _replayed(
 
 
 @gluon.jit
-def _source_state(
-    parts: Args, row: Args, first: gl.tensor, staging: Shared, S: gl.constexpr
-) -> Args:
+def source_state(brought: Args, parts: Args, segment: Args, row: Args, S: gl.constexpr) -> Args:
     """The source's checkpoint, with its ring replayed up to `past`. For a refused row, NaN."""
-    stored = ()
+    first = segment.first
+    stored, otherwise = (), gl.where(row.admitted, 0.0, float("nan"))
     for half in gl.static_range(2):
-        cells = _checkpoint_tile(parts, row.source, row.head, first, half, S)
-        stored += (load_cells(cells, row.past > 0, S),)
-    position = load_position(parts, row.source, row.head, first, row.past, S)
-    stored = [gl.where(row.admitted, half, float("nan")) for half in stored]
-    low, high = [_rearranged(half, staging, accumulator(HALF)) for half in stored]
+        found = brought[half]
+        if S.state_turns == 0:
+            cells = _checkpoint_tile(parts, row.source, row.head, first, half, S)
+            found = load_cells(cells, row.past > 0, S)
+        stored += (gl.where(row.admitted & (row.past > 0), found, otherwise),)
+    low, high = stored
     if not S.bare:
-        for at in range(gl.where(row.admitted, position, row.past), row.past):
+        for at in range(gl.where(row.admitted, row.position, row.past), row.past):
             ring = ring_cells(parts, row.source, row.head, at, S)
             low, high = _replayed(low, ring, first, 0, S), _replayed(high, ring, first, 1, S)
     return low, high
 
 
 @gluon.jit
-def _identity(row: gl.tensor, half: gl.constexpr) -> gl.tensor:
-    value, key = _indices(half)
+def _identity(row: gl.tensor, half: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    value, key = _indices(half, S)
     return (row + value == key).to(gl.float32)
 
 
 @gluon.jit
-def initial_state(
-    parts: Args, segment: Args, row: Args, staging: Shared, own: gl.constexpr, S: gl.constexpr
-) -> Args:
-    first = segment.first + own * HALF
-    if segment.opens:
-        low, high = _source_state(parts, row, first, staging, S)
-    elif segment.resumes:
-        low = gl.load(_summary_tile(segment, own, 0, S) - summary_size(S))
-        high = gl.load(_summary_tile(segment, own, 1, S) - summary_size(S))
+def summary_state(segment: Args, S: gl.constexpr) -> Args:
+    """What a segment starts from, unless it is a row's first."""
+    if segment.resumes:
+        low = gl.load(_summary_tile(segment, 0, S) - summary_size(S))
+        high = gl.load(_summary_tile(segment, 1, S) - summary_size(S))
     else:  # zeros for B, and rows of the identity for M
-        low, high = _identity(first - S.values, 0), _identity(first - S.values, 1)
+        row = segment.first - S.values
+        low, high = _identity(row, 0, S), _identity(row, 1, S)
     return low, high
 
 
 @gluon.jit
-def _store_checkpoint(
-    state: Args, parts: Args, row: Args, first: gl.tensor, staging: Shared,
-    checks: Args, S: gl.constexpr,
-) -> None:  # fmt: skip
-    """With its position and its span."""
+def store_summary(state: Args, segment: Args, S: gl.constexpr) -> None:
     for half in gl.static_range(2):
-        cells = _checkpoint_tile(parts, row.slot, row.head, first, half, S)
-        store_cells(cells, _rearranged(state[half], staging, STORED), row.admitted, S)
-    cell = gl.arange(0, HALF // POSITION_TILE, gl.BlockedLayout([1], [32], [4], [0]))
+        gl.store(_summary_tile(segment, half, S), state[half])
+
+
+@gluon.jit
+def _store_checkpoint(
+    state: Args, parts: Args, row: Args, first: gl.tensor, checks: Args, S: gl.constexpr
+) -> None:
+    """Its position and its span; and the state too, unless that goes to the mover."""
+    if S.state_turns == 0:
+        for half in gl.static_range(2):
+            cells = _checkpoint_tile(parts, row.slot, row.head, first, half, S)
+            store_cells(cells, state[half], row.admitted, S)
+    barrier()  # every warp has read the old ones
+    cell = gl.arange(0, S.value_block // POSITION_TILE, gl.BlockedLayout([1], [32], [S.warps], [0]))
     cell += first // POSITION_TILE
     if not S.bare:
         gl.store(at_head(parts.position, row.slot, row.head) + cell, row.end)
@@ -160,16 +171,11 @@ def _store_checkpoint(
 
 
 @gluon.jit
-def leave_state(
-    state: Args, parts: Args, segment: Args, row: Args, staging: Shared, rows: Args, checks: Args,
-    own: gl.constexpr, S: gl.constexpr,
+def close_row(
+    state: Args, parts: Args, segment: Args, row: Args, rows: Args, checks: Args,
+    S: gl.constexpr,
 ) -> None:  # fmt: skip
-    first = segment.first + own * HALF
-    if segment.closes:
-        if row.admitted:
-            _store_checkpoint(state, parts, row, first, staging, checks, S)
-        else:
-            report(segment.entry, row.admitted == 0, rows, checks)
-    elif not segment.resumes:
-        for half in gl.static_range(2):
-            gl.store(_summary_tile(segment, own, half, S), state[half])
+    if row.admitted:
+        _store_checkpoint(state, parts, row, segment.first, checks, S)
+    else:
+        report(segment.entry, row.admitted == 0, rows, checks)

@@ -86,7 +86,7 @@ def allocate(S: gl.constexpr) -> Args:
         carries=vectors(stages, CHUNK),
         overshoots=flags(stages),
         filled=barriers(S.slots, 1),
-        freed=barriers(stages, S.carriers),
+        freed=barriers(stages, 1),
     )
     return buffers, Inputs(vectors(stages, CHUNK), vectors(stages, CHUNK), barriers(stages, 4))
 
