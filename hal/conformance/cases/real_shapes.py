@@ -71,6 +71,24 @@ def a_model_sized_layer_serves_a_crowd(trial: Trial, name: str) -> None:
 
 
 @case(on_device=True)
+@each("state_dtype", ["float32", "bfloat16", "float16"])
+@each("name", ["delta", "delta-channel"])
+def a_model_sized_state_passes_through_many_prefills(
+    trial: Trial, name: str, state_dtype: str
+) -> None:
+    """With more heads than processors, a program may take several and overlap their states."""
+    layer = Delta(replace(REAL[name].spec, state_dtype=getattr(torch, state_dtype)))
+    rig = trial.open(layers={name: layer}, limits=LIMITS, home=trial.driver.device, num_slots=48)
+    crowd = [rig.sequence() for _ in range(24)]
+    with trial.whole_device():
+        rig.run(*(Row(sequence, 5 + 6 * index) for index, sequence in enumerate(crowd)))
+        rig.run(*(Row(sequence, 1) for sequence in crowd[::2]))
+        crowd = [*map(rig.fork, crowd[:4]), *crowd[4:], rig.sequence(), rig.sequence()]
+        rig.run(PAD, *(Row(sequence, 130 - 4 * index) for index, sequence in enumerate(crowd)))
+        rig.run(*(Row(sequence, 1) for sequence in crowd))
+
+
+@case(on_device=True)
 @each("name", ["gqa", "mla", "conv", "mamba2", "lightning", "delta"])
 def an_allocated_cache_past_2_to_the_31(trial: Trial, name: str) -> None:
     [(_, parts)] = open_real(trial, name, num_pages=2, num_slots=2).layouts().values()

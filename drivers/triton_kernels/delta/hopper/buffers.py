@@ -39,14 +39,14 @@ ROUND_PAIR = gl.constexpr("""{
 class Constants(PrefillShape):
     solvers: int  # warpgroups, which take the batches in turn
     slots: int  # batches that are solved, or being solved
-    tiles: int  # in a mover's ring
-    state_turns: int  # at that ring, for one state; 0 if a carrier must load and store it itself
+    tiles: int  # in the mover's ring
+    state_turns: int  # at that ring, for one state; 0 if the carrier must load and store it itself
     solver_registers: int
     other_registers: int  # of the single warps; the carrier has what is left
 
 
 class Buffers(NamedTuple):
-    """What solvers hand to carriers. Each is a ring of batches, of which `of_batch` picks one."""
+    """What solvers hand to the carrier: rings of batches, of which `of_batch` picks one."""
 
     tokens: Any  # k above q, by [half of the keys, chunk]; per channel, their pieces and the writes
     solved: Any  # the first two pieces of the updates and the mixes
@@ -55,7 +55,7 @@ class Buffers(NamedTuple):
     carries: Any  # d_last of each channel, or d_i of each token
     overshoots: Any  # whether any β of the batch is above 1
     filled: Any  # barriers: the batch is solved
-    freed: Any  # every carrier is done with it
+    freed: Any  # the carrier is done with it
 
 
 class Work(NamedTuple):
@@ -69,7 +69,7 @@ class Work(NamedTuple):
 
 
 class Values(NamedTuple):
-    """What a carrier shares with its mover: rings of turns."""
+    """What the carrier shares with the mover: rings of turns."""
 
     tiles: Any  # v, and then y in its place; or some of a checkpoint, and then of a state
     kept: Any  # whether that state goes to its slot
@@ -87,9 +87,15 @@ def threads(warps: int, columns: int = 0) -> Any:
 
 
 @gluon.constexpr_function
-def with_axes(layout: Any, rank: int) -> Any:
-    """A tile's layout, for a block with more axes in front."""
-    return gl.NVMMASharedLayout(layout.swizzle_byte_width, element_bitwidth=16, rank=rank)
+def with_head(layout: Any) -> Any:
+    """A tile's layout, for [1, tokens, channels]."""
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, element_bitwidth=16, rank=3)
+
+
+@gluon.constexpr_function
+def cell_layout(dtype: Any, rank: int) -> Any:
+    """Of a tile that holds some of a checkpoint."""
+    return gl.NVMMASharedLayout(128, element_bitwidth=dtype.primitive_bitwidth, rank=rank)
 
 
 @gluon.constexpr_function
@@ -238,13 +244,13 @@ def described(
         shape=[heads, gl.maximum(work.tokens, 1), width],
         strides=[x.head_stride, x.token_stride, 1],
         block_shape=[1, block[0], block[1]],
-        layout=with_axes(layout, 3),
+        layout=with_head(layout),
     )
 
 
 @gluon.jit
 def as_block(tile: Shared, described: Descriptor) -> Shared:
-    return reinterpret(tile, tile.dtype, described.block_shape, described.layout)
+    return reinterpret(tile, described.dtype, described.block_shape, described.layout)
 
 
 @gluon.jit
@@ -306,7 +312,7 @@ def tile_of(held: Shared, number: gl.tensor, rows: gl.constexpr, width: gl.const
 
 @gluon.jit
 def hand_over(solved: gl.tensor, buffers: Args, batch: gl.tensor, overshoot: gl.tensor) -> None:
-    """Give the carriers a batch's updates and mixes, one piece above the other."""
+    """Give the carrier a batch's updates and mixes, one piece above the other."""
     rows: gl.constexpr = solved.shape[0]
     width: gl.constexpr = solved.shape[1]
     first, rest = rounded(solved)

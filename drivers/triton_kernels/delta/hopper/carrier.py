@@ -3,6 +3,9 @@
 It computes what `prefill_kernel` does, but finds u a block of tokens at a time. In a batch whose β
 are all at most 1, rounding S and x once acts as a rounding of v, which later tokens damp, so their
 smaller pieces are left out.
+
+Its warpgroups are one partition, so that they share their instructions. Those of the whole pipeline
+barely fit a processor's cache, and a copy for each warpgroup costs a tenth of the speed.
 """
 
 from typing import Any, NamedTuple
@@ -220,8 +223,9 @@ def carry(
     for number in range(work.heads + 1):
         head = work.head + gl.minimum(number, work.heads - 1)
         row = admission(parts, segment, head, rows, checks, S)
-        if gl.where(number == 0, segment.opens, segment.closes):
-            low, high = exchange((low, high), kept, values, turn, S)
+        if S.state_turns > 0 and gl.where(number == 0, segment.opens, segment.closes):
+            stored: gl.constexpr = parts.state.base.dtype.element_ty
+            low, high = halves(exchange(beside(low, high), kept, values, turn, stored, S))
             turn += S.state_turns
         if number < work.heads:
             if segment.opens:

@@ -18,12 +18,11 @@ from ..prefill_segments import LEAST_SAVING, WHOLE
 HEAD_SIZE = 128
 START_COST = 200  # of a program: the tokens that it could have run in the time it takes to start
 HALVED_TIME = 0.65  # of a program with half of a head's values, against one with all
-SHORT_ROW = 512  # tokens; on rows of 2,048, a program for each head was the faster
 
 
 class Tiles(NamedTuple):
     value_block: int
-    warps: int
+    warps: int  # of the carrier
     chunk: int
     solvers: int
     slots: int
@@ -67,13 +66,14 @@ class HopperDeltaPrefill(SegmentedPrefill):
 
         super().bind(caches)
         types = self.types(caches)
+        # The copy engine takes no other checkpoints.
         aligned = self.parts_type(caches).state.base.multiple == VECTOR_BYTES
         self._scans: dict[Any, list[Scan]] = {}
         for layout in set(map(layout_of, caches)):
             self._scans[layout] = []
-            moved = layout.plane_stride > 0 and aligned
             for sizes in self._sizes:
-                turns = HEAD_SIZE // sizes.chunk if moved else 0
+                keys = 4 * sizes.chunk // self.spec.checkpoint().dtype.itemsize  # that fill a tile
+                turns = HEAD_SIZE // keys if aligned else 0
                 own = replace(sizes, state_turns=turns, **layout._asdict())
                 program = self.compile(delta_prefill_hopper, own, **types)
                 self._scans[layout].append(Scan(program, sizes.slices, key_slices=sizes.slices))
@@ -99,9 +99,7 @@ class HopperDeltaPrefill(SegmentedPrefill):
                 return plan, halved, 1
             plan = plan._replace(span=WHOLE.value)
         halved = plan.longest * processors > 1.25 * plan.tokens * self.heads
-        if halved or plan.longest > SHORT_ROW:
-            return plan, halved, 1
-        return plan, False, self._heads_per_program(plan)
+        return plan, halved, 1 if halved else self._heads_per_program(plan)
 
     def run(self, plan: Any, call: DeltaCall, cache: Cache, workspace: Tensor) -> None:
         (plan, halved, heads), (layout, parts) = plan, self.bound[id(cache)]

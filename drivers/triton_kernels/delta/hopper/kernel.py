@@ -1,8 +1,8 @@
 """The delta rule's prefill in one pass, with the preparation beside the serial chain.
 
 A program owns 64 or 128 values of one segment of a row, for a few heads. Its warps form a pipeline:
-loaders fetch batches of tokens, solvers prepare them, and carriers take the state through them.
-What a solver finds never leaves shared memory.
+loaders fetch batches of tokens, solvers prepare them, and the carrier takes the state through them,
+while the mover fetches its v and stores its y. What a solver finds never leaves shared memory.
 """
 
 from triton.experimental import gluon

@@ -3,6 +3,7 @@
 They share a ring of tiles. In each turn the carrier takes what the mover has put in a tile, and
 leaves its result there. For a batch those are v and y. Before a head's batches come `S.state_turns`
 turns that bring its checkpoint and take away the last head's state, so the ring never runs empty.
+A segment has those only at the ends of its row.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ...common.hopper import TILE, async_load, async_store, await_turn, barriers, of_batch
 from ...common.language import PAST, SLOT, SOURCE, Args
-from .buffers import Descriptor, Values, as_block, described, fetch, flags, is_set, with_axes
+from .buffers import Descriptor, Values, as_block, cell_layout, described, fetch, flags, is_set
 
 
 class Turn(NamedTuple):
@@ -23,7 +24,7 @@ class Turn(NamedTuple):
 
 
 class Checkpoints(NamedTuple):
-    planes: Any
+    cells: Any
     source: Any
     slot: Any
     until: Any  # the heads before this one start from the source's
@@ -48,18 +49,25 @@ def _next(turn: Args, work: Args, S: gl.constexpr) -> Args:
 
 @gluon.jit
 def _checkpoints(state: Args, work: Args, segment: Args, S: gl.constexpr) -> Args:
-    """They are [slots, heads, planes, keys, values]. A tile takes both planes of some keys."""
+    """They are [slots, heads, planes, keys, values]. A tile takes all planes of some keys."""
     source, slot = gl.load(segment.entry + SOURCE), gl.load(segment.entry + SLOT)
     continues = segment.opens & (gl.load(segment.entry + PAST) > 0)
-    planes = tma.make_tensor_descriptor(
+    planes: gl.constexpr = 2 if S.plane_stride > 0 else 1
+    plane_stride: gl.constexpr = S.plane_stride if planes == 2 else S.keys * S.state_stride
+    cells = tma.make_tensor_descriptor(
         state.base,
-        shape=[gl.maximum(source, slot) + 1, S.heads, 2, S.keys, S.values],
-        strides=[state.slot_stride, state.head_stride, S.plane_stride, S.state_stride, 1],
-        block_shape=[1, 1, 2, S.chunk, S.value_block],
-        layout=with_axes(TILE, 5),
+        shape=[gl.maximum(source, slot) + 1, S.heads, planes, S.keys, S.values],
+        strides=[state.slot_stride, state.head_stride, plane_stride, S.state_stride, 1],
+        block_shape=[1, 1, planes, S.keys // S.state_turns, S.value_block],
+        layout=cell_layout(state.base.dtype.element_ty, 5),
     )
     until = gl.where(continues, work.head + work.heads, 0).to(gl.int32)
-    return Checkpoints(planes, source, slot, until)
+    return Checkpoints(cells, source, slot, until)
+
+
+@gluon.jit
+def _first_key(turn: Args, S: gl.constexpr) -> gl.tensor:
+    return S.keys + turn.batch * (S.keys // S.state_turns)
 
 
 @gluon.jit
@@ -68,9 +76,9 @@ def _bring_checkpoint(
 ) -> None:
     tile, arrived = of_batch(values.tiles, turn.number), of_batch(values.arrived, turn.number)
     if turn.head < checkpoints.until:
-        corner = [checkpoints.source, turn.head, 0, (turn.batch + S.state_turns) * S.chunk, first]
+        corner = [checkpoints.source, turn.head, 0, _first_key(turn, S), first]
         mbarrier.expect(arrived, 2 * tile.numel)
-        async_load(checkpoints.planes, corner, arrived, as_block(tile, checkpoints.planes))
+        async_load(checkpoints.cells, corner, arrived, as_block(tile, checkpoints.cells))
     else:
         mbarrier.arrive(arrived)
 
@@ -80,9 +88,9 @@ def _take_state(
     turn: Args, values: Args, checkpoints: Args, first: gl.tensor, S: gl.constexpr
 ) -> None:
     if is_set(of_batch(values.kept, turn.number)):
-        tile = as_block(of_batch(values.tiles, turn.number), checkpoints.planes)
-        corner = [checkpoints.slot, turn.head - 1, 0, (turn.batch + S.state_turns) * S.chunk, first]
-        async_store(checkpoints.planes, corner, tile)
+        tile = as_block(of_batch(values.tiles, turn.number), checkpoints.cells)
+        corner = [checkpoints.slot, turn.head - 1, 0, _first_key(turn, S), first]
+        async_store(checkpoints.cells, corner, tile)
 
 
 @gluon.jit
@@ -105,15 +113,14 @@ def _take_outputs(
 
 @gluon.jit
 def move(
-    v: Args, out: Args, state: Args, values: Args, work: Args, segment: Args,
-    S: gl.constexpr,
-) -> None:  # fmt: skip
+    v: Args, out: Args, state: Args, values: Args, work: Args, segment: Args, S: gl.constexpr
+) -> None:
+    """It keeps a whole ring ahead of the carrier, and fills a tile once its result has left."""
     first = segment.first
     exchanges = work.heads - 1 + segment.opens.to(gl.int32) + segment.closes.to(gl.int32)
     turns = work.heads * work.batches + exchanges * S.state_turns
-    leaving = Turn(
-        gl.to_tensor(0), work.head.to(gl.int32), gl.where(segment.opens, -S.state_turns, 0)
-    )
+    opening = gl.where(segment.opens, -S.state_turns, 0)
+    leaving = Turn(gl.to_tensor(0), work.head.to(gl.int32), opening)
     coming = leaving
     if S.state_turns > 0:  # These loads run while the other descriptors are built.
         checkpoints = _checkpoints(state, work, segment, S)

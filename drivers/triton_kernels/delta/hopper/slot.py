@@ -6,13 +6,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...common.checkpoint_language import joined, load_cells, split, store_cells
-from ...common.hopper import accumulator, announce, await_turn, barrier, of_batch
+from ...common.hopper import (
+    Shared,
+    accumulator,
+    announce,
+    await_turn,
+    barrier,
+    of_batch,
+    reinterpret,
+)
 from ...common.language import NEW, PAST, SLOT, SOURCE, Args
 from ...common.ring_language import POSITION_TILE, admits_tile, at_head, load_position
 from ...common.span_language import report, store_span
 from ..language import ring_cells
 from ..prefill_segments import summary_size
-from .buffers import HALF, beside, halves, set_flag
+from .buffers import HALF, beside, cell_layout, halves, set_flag
 
 
 class Row(NamedTuple):
@@ -45,32 +53,39 @@ def admission(
 
 
 @gluon.jit
-def _exchange_keys(
-    state: gl.tensor, kept: gl.tensor, values: Args, turn: gl.tensor, S: gl.constexpr
-) -> gl.tensor:
-    turns: gl.constexpr = state.shape[1] // S.chunk
-    if turns > 1:
-        left, right = halves(state)
-        left = _exchange_keys(left, kept, values, turn, S)
-        brought = beside(left, _exchange_keys(right, kept, values, turn + turns // 2, S))
-    else:
+def _swapped(state: gl.tensor, tile: Shared, dtype: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """The keys of a checkpoint that a tile held. It now holds these."""
+    keys: gl.constexpr = state.shape[1]
+    if S.plane_stride > 0:
+        cells = tile.permute((1, 0))
+        planes = halves(cells.load(accumulator(2 * keys, S.warps)).to(gl.int16, bitcast=True))
         high, low = split(state)
-        await_turn(values.arrived, turn)
-        tile = of_batch(values.tiles, turn).permute((1, 0))
-        planes = halves(tile.load(accumulator(2 * S.chunk, S.warps)).to(gl.int16, bitcast=True))
-        tile.store(beside(high, low).to(gl.bfloat16, bitcast=True))
-        set_flag(of_batch(values.kept, turn), kept)
-        announce(values.finished, turn)
+        cells.store(beside(high, low).to(gl.bfloat16, bitcast=True))
         brought = joined(planes[0], planes[1])
+    else:
+        cells = reinterpret(tile, dtype, [keys, S.value_block], cell_layout(dtype, 2))
+        brought = cells.permute((1, 0)).load(accumulator(keys, S.warps)).to(gl.float32)
+        cells.permute((1, 0)).store(state.to(dtype))
     return brought
 
 
 @gluon.jit
-def exchange(state: Args, kept: gl.tensor, values: Args, turn: gl.tensor, S: gl.constexpr) -> Args:
-    """Give the mover a state, which it stores if that is `kept`, for what it has brought."""
-    if S.state_turns > 0:
-        state = halves(_exchange_keys(beside(state[0], state[1]), kept, values, turn, S))
-    return state
+def exchange(
+    state: gl.tensor, kept: gl.tensor, values: Args, turn: gl.tensor, dtype: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Give the mover some keys of a state, to store if `kept`, for those that it has brought."""
+    turns: gl.constexpr = state.shape[1] * S.state_turns // S.keys
+    if turns > 1:
+        left, right = halves(state)
+        left = exchange(left, kept, values, turn, dtype, S)
+        brought = beside(left, exchange(right, kept, values, turn + turns // 2, dtype, S))
+    else:
+        await_turn(values.arrived, turn)
+        brought = _swapped(state, of_batch(values.tiles, turn), dtype, S)
+        set_flag(of_batch(values.kept, turn), kept)
+        announce(values.finished, turn)
+    return brought
 
 
 @gluon.jit

@@ -2,8 +2,8 @@
 
 A chunk is two blocks of tokens, and A has only the overlaps within a block. The updates and the
 mixes are the rows of [I; q·k^T]·(I + A)^-1, with the overlaps between the blocks in place of I's
-zeros below the diagonal. From those, a carrier corrects the second block's x by the first's. That
-costs it one more product, and halves the work here.
+zeros below the diagonal. From those, the carrier corrects the second block's x by the first's.
+That costs it one more product, and halves the work here.
 
 Each thread finds one row, by substitution in float32. The decays of a head factor out of the
 system, and are applied after it.
