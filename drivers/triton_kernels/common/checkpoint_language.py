@@ -18,9 +18,14 @@ def joined(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 
 @inline
-def split(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    bits = tl.where(x == x, x.to(tl.int32, bitcast=True), QUIET_NAN)
-    return ((bits + 0x8000) >> 16).to(tl.int16), bits.to(tl.int16)
+def bits_of(x: tl.tensor) -> tl.tensor:
+    """The lower half of these is the second plane."""
+    return tl.where(x == x, x.to(tl.int32, bitcast=True), QUIET_NAN)
+
+
+@inline
+def first_plane(bits: tl.tensor) -> tl.tensor:
+    return ((bits + 0x8000) >> 16).to(tl.int16)
 
 
 @inline
@@ -43,8 +48,8 @@ def load_cells(cells: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
 @inline
 def store_cells(cells: tl.tensor, x: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> None:
     if S.plane_stride > 0:
-        high, low = split(x)
-        tl.store(cells, high, mask)
-        tl.store(cells + S.plane_stride, low, mask)
+        bits = bits_of(x)
+        tl.store(cells, first_plane(bits), mask)
+        tl.store(cells + S.plane_stride, bits.to(tl.int16), mask)
     else:
         tl.store(cells, narrow(x, cells.dtype.element_ty), mask)

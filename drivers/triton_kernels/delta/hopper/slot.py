@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...common.checkpoint_language import joined, load_cells, split, store_cells
+from ...common.checkpoint_language import bits_of, first_plane, joined, load_cells, store_cells
 from ...common.hopper import (
     Shared,
     accumulator,
@@ -59,8 +59,8 @@ def _swapped(state: gl.tensor, tile: Shared, dtype: gl.constexpr, S: gl.constexp
     if S.plane_stride > 0:
         cells = tile.permute((1, 0))
         planes = halves(cells.load(accumulator(2 * keys, S.warps)).to(gl.int16, bitcast=True))
-        high, low = split(state)
-        cells.store(beside(high, low).to(gl.bfloat16, bitcast=True))
+        bits = bits_of(state)
+        cells.store(beside(first_plane(bits), bits.to(gl.int16)).to(gl.bfloat16, bitcast=True))
         brought = joined(planes[0], planes[1])
     else:
         cells = reinterpret(tile, dtype, [keys, S.value_block], cell_layout(dtype, 2))
