@@ -103,18 +103,23 @@ def hard_scores(length, runs=64):
         "some-nan": torch.where(noise > 2, torch.nan, noise.abs()),
         "mostly-nan": torch.where(noise > -1, torch.nan, noise.abs()),
         "infinite": torch.where(noise > 2, torch.inf, noise.abs()),
+        "nan-over-infinity": torch.where(noise > 0, torch.inf, 1.0).where(noise < 2, torch.nan),
     }
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", hard_scores(1))
-@pytest.mark.parametrize("length", [801, 1501], ids=["few", "sampled"])
-def test_hard_scores(gpu, name, length):
+@pytest.mark.parametrize(
+    ("length", "top_k", "new"),
+    [(801, 40, 1), (1501, 40, 1), (1101, 300, 5)],
+    ids=["few", "sampled", "prefill"],
+)
+def test_hard_scores(gpu, name, length, top_k, new):
     """The key's first channel is the score, and one row negates it."""
-    spec = hal.Indexer(1, 1, 40)
+    spec = hal.Indexer(1, 1, top_k)
     k = hard_scores(length)[name][:, None]
     sequences = [(torch.ones(length, 1, 1), k, torch.full((length, 1), w)) for w in (1.0, -1.0)]
-    assert_selects(gpu, spec, sequences, [1, 1], torch.float32, page_size=64)
+    assert_selects(gpu, spec, sequences, [new, 1], torch.float32, page_size=64)
 
 
 def test_the_workspace_is_bounded_whatever_the_limits(gpu):

@@ -166,9 +166,8 @@ def _find_candidates(
     while count < S.top_k:
         sample = _sample(scores, visible, S)
         block = _bytes(scores, tl.arange(0, S.marked * S.threads), visible)
-        cut = find_cut(
-            (searchable(sample, True),), S.sample, tl.minimum(wanted, S.sample), wanted // 8
-        )
+        sample = searchable(sample, True)
+        cut = find_cut((sample,), S.sample, tl.minimum(wanted, S.sample), wanted // 8)
         floor = tl.where(wanted < S.sample, score_of(cut), float("-inf"))
         _mark(scores, block, marks, visible, floor, S)
         tl.debug_barrier()
@@ -213,7 +212,7 @@ def _keep_best(
     found = tl.load(scores + tl.where(cell < count, entries, 0))  # masked, they would wait in turn
     cut = find_cut((searchable(found, cell < count),), count, tl.full([], S.top_k, tl.int32), 0)
     ranks = tl.where(cell < count, rank_of(found), NO_RANK)
-    if cut == TOP_RANK:
+    if cut == TOP_RANK:  # The search took NaN for infinity.
         cut = tl.where(tl.sum((ranks == NAN_RANK).to(tl.int32)) < S.top_k, cut, NAN_RANK)
     # Two counts in one integer: of those above the cut, and of those that are tied with it.
     before, total = _sums_before(tl.where(ranks > cut, 1, tl.where(ranks == cut, 1 << 16, 0)))

@@ -133,13 +133,12 @@ def own_piece(rows: Args, wave: Args, cuts: tl.tensor, S: tl.constexpr) -> Args:
 
 @inline
 def _pairs(product: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The token and the head of each column. In this order, the columns that a thread gets of an
-    NVIDIA product are all of one token, so it adds them up alone."""
+    """The token and the head of each column. In this order, and with four tokens or more, one
+    thread of an NVIDIA GPU gets all of a score's columns, and adds them up alone."""
     heads: tl.constexpr = S.head_block // S.products
     pair = tl.arange(0, S.tokens * heads)
-    return pair // S.run % S.tokens, product * heads + pair // (
-        S.run * S.tokens
-    ) * S.run + pair % S.run
+    run = pair // S.run
+    return run % S.tokens, product * heads + run // S.tokens * S.run + pair % S.run
 
 
 @inline

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from ...machine import Machine
-from ..common.program import padded
+from ..common.program import cdiv, padded
 
 MOST_PAIRS = 256  # of a token and a head, in one product
-MOST_TOKENS = 16  # in one product; the scores of more spill
+MOST_TOKENS = 16  # of a tile, for each of its products; the scores of more spill
 MOST_TOP_K = 8192  # twice as many candidates lie in registers
 THREE_PROGRAMS = 168  # registers, so that one multiplies while the others add up
 
@@ -59,23 +59,23 @@ def scores(
     return None
 
 
+def _best(machine: Machine, room: int, threads: int, few: int, sample: int) -> BestTiles:
+    warps, registers = threads // (32 if machine.nvidia else 64), min(128, 2**16 // threads)
+    return BestTiles(few, room, sample, 4, 4, threads // 2, threads, warps, registers)
+
+
 def best(machine: Machine, top_k: int, few_tokens: bool) -> BestTiles:
     """Where tokens are too few to fill the device, each gets more threads."""
-    room, lanes = 2 * padded(top_k, 128), 32 if machine.nvidia else 64
+    room = 2 * padded(top_k, 128)
     threads = min(max(room // (8 if few_tokens else 16), 256), 1024)
-    registers = min(128, 2**16 // threads)
-    few = min(4 * room, threads * registers // 2)
-    return BestTiles(
-        few, room, min(room, 4096), 4, 4, threads // 2, threads, threads // lanes, registers
-    )
+    few = min(4 * room, 64 * threads, 2**15)  # in half of the registers
+    return _best(machine, room, threads, few, sample=min(room, 4096))
 
 
 def best_of_few(machine: Machine, top_k: int) -> BestTiles:
-    """For many tokens whose scores all fit in registers. With half the threads, twice as many
-    programs are resident, and fill one another's waits."""
-    tiles = best(machine, top_k, few_tokens=False)
-    threads = tiles.threads // 2
-    few = -(-3 * tiles.room // (8 * threads)) * 8 * threads  # in whole bytes of marks
-    return tiles._replace(
-        few=few, sample=0, dense=threads // 2, threads=threads, warps=tiles.warps // 2
-    )
+    """For many tokens, each with few scores. With half the threads, more programs are resident, and
+    fill one another's waits."""
+    wide = best(machine, top_k, few_tokens=False)
+    threads = wide.threads // 2
+    few = cdiv(3 * wide.room, 8 * threads) * 8 * threads  # in whole bytes of marks
+    return _best(machine, wide.room, threads, few, sample=0)

@@ -1,7 +1,7 @@
 """The shared memory through which a program's warpgroups work together, and its layouts.
 
-Tokens move in batches of two chunks. Operands are cut into tiles of 64 channels, one line of the
-swizzle wide, so that each matrix instruction and each copy takes a whole tile.
+Tokens move in batches of two chunks. Keys and queries are cut into tiles of 64 channels, one line
+of the swizzle wide, so that each matrix instruction and each copy takes a whole tile.
 """
 
 from dataclasses import dataclass

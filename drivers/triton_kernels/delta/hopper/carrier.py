@@ -18,15 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ...common.hopper import (
-    TILE,
-    Shared,
-    accumulator,
-    announce,
-    await_turn,
-    of_batch,
-    reinterpret,
-)
+from ...common.hopper import TILE, Shared, accumulator, announce, await_turn, of_batch, reinterpret
 from ...common.language import Args
 from .buffers import (
     BLOCK,
@@ -206,7 +198,7 @@ def _through_head(
         else:
             low, high = _through_batch((low, high), tile, buffers, batch, some, 1, S)
         announce(buffers.freed, batch)
-        mbarrier.arrive(of_batch(values.finished, turn))
+        mbarrier.arrive(of_batch(values.finished, turn))  # after the barrier of `announce`
         batch, turn = batch + 1, turn + 1
     return low, high
 

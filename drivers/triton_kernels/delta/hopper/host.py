@@ -68,12 +68,13 @@ class HopperDeltaPrefill(SegmentedPrefill):
         types = self.types(caches)
         # The copy engine takes no other checkpoints.
         aligned = self.parts_type(caches).state.base.multiple == VECTOR_BYTES
+        state_bytes = HEAD_SIZE * self.spec.checkpoint().dtype.itemsize  # for each value
         self._scans: dict[Any, list[Scan]] = {}
         for layout in set(map(layout_of, caches)):
             self._scans[layout] = []
             for sizes in self._sizes:
-                keys = 4 * sizes.chunk // self.spec.checkpoint().dtype.itemsize  # that fill a tile
-                turns = HEAD_SIZE // keys if aligned else 0
+                tile_bytes = 2 * sizes.chunk * self.setup.dtype.itemsize  # for each value
+                turns = state_bytes // tile_bytes if aligned else 0
                 own = replace(sizes, state_turns=turns, **layout._asdict())
                 program = self.compile(delta_prefill_hopper, own, **types)
                 self._scans[layout].append(Scan(program, sizes.slices, key_slices=sizes.slices))

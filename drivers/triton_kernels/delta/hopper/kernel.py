@@ -2,7 +2,7 @@
 
 A program owns 64 or 128 values of one segment of a row, for a few heads. Its warps form a pipeline:
 loaders fetch batches of tokens, solvers prepare them, and the carrier takes the state through them,
-while the mover fetches its v and stores its y. What a solver finds never leaves shared memory.
+while the mover fetches and stores its v, y and states. What a solver finds stays in shared memory.
 """
 
 from triton.experimental import gluon

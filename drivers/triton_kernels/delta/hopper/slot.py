@@ -35,9 +35,8 @@ class Row(NamedTuple):
 
 @gluon.jit
 def admission(
-    parts: Args, segment: Args, head: gl.tensor, rows: Args, checks: Args,
-    S: gl.constexpr,
-) -> Args:  # fmt: skip
+    parts: Args, segment: Args, head: gl.tensor, rows: Args, checks: Args, S: gl.constexpr
+) -> Args:
     """The row's entry, and whether it continues its source."""
     entry, first = segment.entry, gl.where(segment.maps, 0, segment.first)
     past, source = gl.load(entry + PAST), gl.load(entry + SOURCE).to(gl.int64)
@@ -91,10 +90,9 @@ def exchange(
 @gluon.jit
 def _indices(half: gl.constexpr, S: gl.constexpr) -> Args:
     """A half's values, from the carrier's first, as a column, and its keys as a row."""
-    value = gl.arange(0, S.value_block, gl.SliceLayout(1, accumulator(HALF, S.warps)))[:, None]
-    return value, half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, accumulator(HALF, S.warps)))[
-        None, :
-    ]
+    layout: gl.constexpr = accumulator(HALF, S.warps)
+    value = gl.arange(0, S.value_block, gl.SliceLayout(1, layout))[:, None]
+    return value, half * HALF + gl.arange(0, HALF, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
@@ -187,9 +185,8 @@ def _store_checkpoint(
 
 @gluon.jit
 def close_row(
-    state: Args, parts: Args, segment: Args, row: Args, rows: Args, checks: Args,
-    S: gl.constexpr,
-) -> None:  # fmt: skip
+    state: Args, parts: Args, segment: Args, row: Args, rows: Args, checks: Args, S: gl.constexpr
+) -> None:
     if row.admitted:
         _store_checkpoint(state, parts, row, segment.first, checks, S)
     else:
