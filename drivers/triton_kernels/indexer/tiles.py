@@ -46,7 +46,7 @@ def scores(
     for entries, pairs, products, ahead in (SCORES if itemsize < 4 else []) + SCORES_SMALL:
         pairs = max(min(pairs, padded(min(most_tokens, MOST_TOKENS) * head_block)), head_block)
         tokens = pairs // head_block
-        products = min(products, -(-most_tokens // tokens), head_block)
+        products = min(products, cdiv(most_tokens, tokens), head_block)
         if machine.nvidia:  # a page's number is loaded as far ahead of its keys as those are
             stages, buffers = 1 + 2 * ahead, 1 + ahead
         else:  # loads are staged in registers
