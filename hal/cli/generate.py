@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 from typer import Exit, Option
 
 import hal
+from hal.cache.budget import parse_bytes
 from hal.cli.text import printable
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def generate(
             drafts=drafts,
             micro_batches=micro_batches,
             eager=eager,
-            memory=memory,
+            memory=None if memory is None else parse_bytes("--memory", memory),
             random_weights=seed if random_weights else None,
         )
         where = f"driver {chosen.name} on {chosen.device}{' (emulated)' * chosen.emulated}"

@@ -231,6 +231,7 @@ def test_mistakes_on_the_command_line(llama, file, tmp_path):
         (generate(llama, "--prompts-file", tmp_path / "absent"), "cannot read"),
         (generate(tmp_path / "absent", "--prompt", "a"), "is not a folder"),
         (generate(tmp_path, "--prompt", "a"), "has no config.json"),
+        (generate(tmp_path, "--prompt", "a", "--memory", "lots"), "--memory is 'lots'"),
     ]:
         assert (result.exit_code, result.stdout) == (1, "")
         assert message in result.stderr
