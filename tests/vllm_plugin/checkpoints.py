@@ -57,6 +57,7 @@ CHANGES = {
     "falcon_h1": {},
     "qwen3_next": {},
     "qwen3_5_text": {},
+    "qwen3_5_text-wide": CONFIGS["qwen3_5_text"] | {"linear_key_head_dim": 64},  # blocks of 256
     "kimi_linear": {  # vLLM reads fields of the published file that transformers assumes
         "first_k_dense_replace": 0,
         "mla_use_nope": True,

@@ -78,6 +78,19 @@ def test_large_blocks_are_hit_in_parts_by_default(checkpoint):
         assert cached(engine.check([stem + tail for tail in tails], 4)) == [128, 128]
 
 
+def test_vllms_own_delta_kernel_does_not_restrict_snapshots(checkpoint, monkeypatch):
+    """On Hopper it picks FlashInfer's, which saves a state only whole blocks into a chunk."""
+    layer = "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn"
+    monkeypatch.setattr(f"{layer}._resolve_gdn_prefill_backend", lambda _: ("auto", "flashinfer"))
+    options = {"max_num_batched_tokens": 256, **DEFAULT_CACHING}
+    with started(checkpoint("qwen3_5_text-wide"), **options) as engine:
+        stem, tail = random_prompts(140, 5)
+        engine.check([stem], 1)
+        assert engine.block_size == 256
+        assert (engine.rows, set(engine.snapshots)) == ([(0, 140, 0)], {128})
+        assert cached(engine.check([stem + tail], 4)) == [128]
+
+
 def test_offloaded_blocks_come_back(checkpoint):
     options = {"kv_offloading_size": 0.01, "speculative_config": NGRAM, **DEFAULT_CACHING}
     with started(checkpoint("nemotron_h"), **options) as engine:

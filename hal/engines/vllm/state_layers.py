@@ -95,6 +95,8 @@ class QwenDelta(StateLayer, QwenGatedDeltaNetAttention):
         # Only in this form is the whole mixer left to `_forward_core`.
         replace_attribute(self, "_forward_method", self.forward_cuda)
         replace_attribute(self, "enable_fused_gdn_spec_decode", False)
+        # vLLM sets this for FlashInfer's kernel, and then cuts a prompt where a snapshot would do.
+        replace_attribute(self, "requires_grid_checkpoint_alignment", False)
 
     def specs(self) -> dict[str, hal.Spec]:
         return {
